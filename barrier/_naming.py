@@ -1,0 +1,100 @@
+"""Names: scope / (explicit name, else call site) / members / count."""
+
+import functools
+import hashlib
+import itertools
+import json
+import os
+import sys
+import types
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from muster.runtime import _checks, _text
+
+LONGEST_NAME = 1024
+
+Scope = tuple[str, ...]
+Members = tuple[int, ...] | None  # None is everyone.
+
+
+class Site(NamedTuple):
+    identity: str  # The same on hosts that installed the code in different places.
+    line: str  # For people.
+
+
+class Name(NamedTuple):
+    """A full name less its count."""
+
+    scope: Scope
+    text: str
+    explicit: bool
+    members: Members
+
+    def key(self) -> str:
+        """The spelling on the wire: short, and free of the store's separators."""
+        return digest(self)
+
+    def family(self) -> str:
+        """What this name shares with the same barrier over other members."""
+        return digest(self[:3])
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=16).hexdigest()
+
+
+def checked(what: str, text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be text, but is {text!r} ({type(text).__name__}).")
+    if len(text) > LONGEST_NAME:
+        raise ValueError(
+            f"{what} can have at most {LONGEST_NAME} characters, but has {len(text)}. Shorten it."
+        )
+    return text
+
+
+def call_site(stacklevel: int, depth: int) -> Site:
+    """The site `stacklevel` frames above the public function, which is `depth` above this one."""
+    if stacklevel != 1:
+        stacklevel = _checks.integer("stacklevel", stacklevel, 1)
+    try:
+        frame = sys._getframe(depth + stacklevel)
+    except ValueError:
+        raise ValueError(f"stacklevel is {stacklevel}, but the stack is not that deep.") from None
+    return _site(frame.f_globals.get("__name__", ""), frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=4096)
+def _site(module: str, code: types.CodeType, instruction: int) -> Site:
+    line, _, column, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    line = line or code.co_firstlineno
+    return Site(
+        f"{module}:{code.co_qualname}+{line - code.co_firstlineno}:{column}-{end}",
+        describe_line(code, line),
+    )
+
+
+def describe_line(code: types.CodeType, line: int | None) -> str:
+    return _text.printable(f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}")
+
+
+def members(processes: Iterable[int] | None, index: int, size: int) -> Members:
+    if processes is None:
+        return None
+    if not isinstance(processes, Iterable) or isinstance(processes, str | bytes):
+        raise TypeError(f"processes must list process indices, such as [0, 2], not {processes!r}.")
+    chosen = set()
+    for process in processes:
+        process = _checks.integer("Each of processes", process)
+        if not 0 <= process < size:
+            raise ValueError(f"processes must be from 0 to {size - 1}, but include {process}.")
+        chosen.add(process)
+    if not chosen:
+        raise ValueError("processes is empty. List at least this process, or pass None for all.")
+    if index not in chosen:
+        raise ValueError(
+            f"Process {index} is not a member of this barrier, which is for "
+            f"{_text.processes(chosen)}. Only members may call it."
+        )
+    return None if len(chosen) == size else tuple(sorted(chosen))

@@ -1,0 +1,155 @@
+"""How processes ask each other where they are.
+
+Each process keeps one thread blocked on its own bell, a key in the coordinator's store. When a
+peer rings, the thread publishes a status. So nothing is sent while all goes well.
+"""
+
+import json
+import math
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypedDict
+
+from absl import logging
+
+from muster.barrier import _naming, _threads
+from muster.barrier._meeting import Meeting
+from muster.barrier._naming import Scope
+from muster.runtime import _jax, _text
+
+_FRAMES = 3
+_PATIENCE = 2.0  # Seconds after which a process counts as not answering.
+_LONGEST_REASON = 500
+
+
+class Waiting(TypedDict):
+    key: str
+    family: str
+    label: str
+    place: str
+    line: str
+    members: list[tuple[int, int]]
+    seconds: float
+    blocked: bool  # A thread of the user's is blocked here, and its arrival is on the roll.
+    main: bool
+
+
+class Status(TypedDict):
+    host: str
+    waits: list[Waiting]
+    frames: list[str]
+    may_arrive: bool  # Another thread could reach a barrier while the main one is blocked.
+
+
+class Departure(TypedDict):
+    process: int
+    host: str
+    scope: list[str]
+    raised: bool
+    reason: str
+
+
+def status(meetings: Iterable[Meeting], may_arrive: bool) -> Status:
+    waits = [
+        Waiting(
+            key=meeting.key,
+            family=meeting.channel.name.family(),
+            label=meeting.channel.label,
+            place=meeting.place,
+            line=meeting.site.line,
+            members=_text.spans(meeting.channel.members),
+            seconds=meeting.elapsed,
+            blocked=meeting.blocking
+            and meeting.on_roll
+            and not isinstance(meeting.thread, _threads.Background),
+            main=meeting.blocking and meeting.thread is threading.main_thread(),
+        )
+        for meeting in meetings
+    ]
+    frames: list[str] = []
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and len(frames) < _FRAMES:
+        if frame.f_globals.get("__name__") not in ("threading", "runpy"):
+            frames.append(_naming.describe_line(frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return Status(host=socket.gethostname(), waits=waits, frames=frames, may_arrive=may_arrive)
+
+
+class Presence:
+    def __init__(self, store: _jax.Coordinator, index: int, report: Callable[[], Status]) -> None:
+        self._store, self._index, self._report = store, index, report
+        self._stopping = False
+        store.set(f"muster/hosts/{index}", socket.gethostname().encode())
+        self._listener = _threads.start(self._listen, "presence")
+
+    def _listen(self) -> None:
+        bell = f"muster/bell/{self._index}"
+        try:
+            while not self._stopping:
+                note = self._store.get(bell, math.inf)
+                self._store.delete(bell)
+                if note:
+                    logging.error("%s", note.decode())
+                self._store.set(f"muster/status/{self._index}", _encode(self._report()))
+        except _jax.ServiceError:
+            pass  # The distributed system was shut down.
+
+    def stop(self) -> None:
+        """Ends the thread. Left blocked, it would wake into a finalising interpreter."""
+        self._stopping = True
+        deadline = time.monotonic() + _PATIENCE
+        while self._listener.is_alive() and time.monotonic() < deadline:
+            self.tell([self._index], "")
+            self._listener.join(0.1)
+
+    def tell(self, processes: Iterable[int], note: str) -> None:
+        """Rings each process's bell, and has it log the note, if there is one."""
+        for process in processes:
+            self._store.set(f"muster/bell/{process}", note.encode())
+
+    def ask(self, processes: Iterable[int]) -> dict[int, Status]:
+        """A fresh status from each of the processes that answers."""
+        waiting = set(processes)
+        for process in waiting:
+            self._store.delete(f"muster/status/{process}")
+        self.tell(waiting, "")
+        deadline = time.monotonic() + _PATIENCE
+        answers = {}
+        for process in sorted(waiting):
+            key = f"muster/status/{process}"
+            if answer := self._store.get(key, deadline - time.monotonic()):
+                answers[process] = json.loads(answer)
+        return answers
+
+    def hosts(self) -> dict[int, str]:
+        return {int(i): host.decode() for i, host in self._store.read_all("muster/hosts").items()}
+
+    def depart(self, scope: Scope, error: BaseException | None) -> None:
+        """Says, for good, that this process will reach no more barriers in `scope`."""
+        departure = Departure(
+            process=self._index,
+            host=socket.gethostname(),
+            scope=list(scope),
+            raised=error is not None,
+            reason=reason(error),
+        )
+        self._store.claim(f"muster/left/{self._index}-{_naming.digest(scope)}", _encode(departure))
+
+    def departures(self, scope: Scope) -> dict[int, Departure]:
+        """The processes that have left `scope`, or one around it. The innermost is the cause."""
+        every: list[Departure] = [*map(json.loads, self._store.read_all("muster/left").values())]
+        every.sort(key=lambda departure: len(departure["scope"]))
+        return {d["process"]: d for d in every if list(scope[: len(d["scope"])]) == d["scope"]}
+
+
+def reason(error: BaseException | None) -> str:
+    if error is None:
+        return "exited"
+    return f"raised {_text.printable(_text.exception(error)[:_LONGEST_REASON])}"
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value).encode()

@@ -1,0 +1,102 @@
+"""Ties the one `Member` of this process to its start, its crash and its exit."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import types
+
+import jax
+
+from muster.barrier import _threads
+from muster.barrier._member import Member
+from muster.barrier._naming import Scope
+from muster.runtime import _ids, _jax
+
+_EXIT_PATIENCE = 3.0
+
+_lock = threading.Lock()
+_member: Member | None = None
+_exiting = threading.Event()
+_pid = os.getpid()
+_previous_hook = sys.excepthook
+
+
+def member() -> Member:
+    global _member
+    store = _jax.coordinator()
+    if _member is None or _member.store is not store:
+        index = _ids.process_index()
+        with _lock:
+            if _member is None or _member.store is not store:
+                _member = Member(store, index)
+    return _member
+
+
+def abandon(scope: Scope, error: BaseException | None) -> None:
+    """Fails the waits in `scope` on every process. It waits for no peer and raises nothing."""
+    with contextlib.suppress(_jax.ServiceError):
+        member().abandon(scope, error)
+
+
+def _can_join() -> bool:
+    """Whether there is a job, and this process can tell its index without starting a back end."""
+    joinable = _jax.is_connected() and (_jax.backend_started() or not _jax.may_use_tpu())
+    return joinable and os.getpid() == _pid
+
+
+def _join_early() -> None:
+    """A process must be able to say where it is before it has reached its first barrier."""
+    while not _exiting.wait(0.2):
+        started = _jax.backend_started()  # After that, no distributed system can start.
+        if _can_join():
+            with contextlib.suppress(_jax.ServiceError):
+                member()
+            return
+        if started:
+            return
+
+
+def _on_crash(
+    kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
+) -> None:
+    _previous_hook(kind, error, traceback)
+    interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    if not interactive and _can_join():
+        with contextlib.suppress(_jax.ServiceError):
+            if presence := member().presence:
+                presence.depart((), error)
+
+
+def _on_exit() -> None:
+    """Runs before JAX's own handler, which shuts the distributed system down."""
+    _exiting.set()
+    _starter.join(_EXIT_PATIENCE)
+    if not _can_join():
+        return
+    with contextlib.suppress(_jax.ServiceError):
+        leaving = member()
+        # Arrivals stand, so let them reach the roll.
+        _linger(leaving, until_signed=True)
+        if leaving.presence:
+            leaving.presence.depart((), None)
+            leaving.presence.stop()
+        if leaving.open_meetings():
+            # Shutting down wakes their threads, which would abort a finalising interpreter.
+            jax.distributed.shutdown()
+            _linger(leaving, until_signed=False)
+
+
+def _linger(leaving: Member, until_signed: bool) -> None:
+    deadline = time.monotonic() + _EXIT_PATIENCE
+    while time.monotonic() < deadline:
+        if all(until_signed and meeting.on_roll for meeting in leaving.open_meetings()):
+            return
+        time.sleep(0.01)
+
+
+sys.excepthook = _on_crash
+atexit.register(_on_exit)
+_starter = _threads.start(_join_early, "start")

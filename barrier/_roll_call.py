@@ -1,0 +1,230 @@
+"""The slow path of a wait: a roll call in the coordinator's store.
+
+Each member signs the roll and waits for the verdict, a key that can be set only once. So all get
+the same outcome, whoever decides and however late they come. The last to arrive decides that the
+wait has passed. The first keeps watch: it logs who is missing and fails a hopeless wait early.
+The last to leave deletes the roll.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from absl import logging
+
+from muster.barrier import _diagnosis, _divergence
+from muster.barrier._errors import BarrierError, BarrierTimeout, Whereabouts
+from muster.barrier._meeting import Meeting
+from muster.barrier._presence import Presence, Status, Waiting
+from muster.runtime import _jax, _text
+
+FIRST_LOG = 10.0  # Seconds until a wait first logs who is missing. The interval then doubles.
+_FIRST_PROBE, _LONGEST_PROBE_GAP = 1.0, 4.0
+_JUDGE_PATIENCE = 10.0  # Seconds for another member's verdict or report, in case it has died.
+_PASSED = b"passed"
+
+
+def patience(members: int) -> float:
+    """Seconds in which members that are all present can be expected to get a request through."""
+    return 0.25 + members / 250
+
+
+def fail(
+    store: _jax.Coordinator,
+    key: str,
+    cause: str,
+    missing: Iterable[int],
+    whereabouts: Mapping[int, Whereabouts] | None,
+    timed_out: bool = False,
+) -> bool:
+    """Fails a wait, unless it is decided. If `whereabouts` is None, the caller owes a report."""
+    verdict = {
+        "cause": cause,
+        "timed_out": timed_out,
+        "missing": sorted(missing),
+        "report": None if whereabouts is None else _pack(whereabouts),
+    }
+    return store.claim(f"{_roll(key)}/verdict", json.dumps(verdict).encode())
+
+
+def _roll(key: str) -> str:
+    return f"muster/roll/{key}"
+
+
+def _pack(whereabouts: Mapping[int, Whereabouts]) -> list[Any]:
+    """Says each distinct place once, since every member reads this."""
+    groups: dict[Whereabouts, list[Any]] = {}
+    for process, place in whereabouts.items():
+        shared = dataclasses.replace(place, host=None, seconds=None)
+        seconds = None if place.seconds is None else round(place.seconds, 1)
+        groups.setdefault(shared, []).append((process, place.host, seconds))
+    return [(dataclasses.astuple(place), members) for place, members in groups.items()]
+
+
+def _unpack(report: list[Any]) -> dict[int, Whereabouts]:
+    return {
+        process: Whereabouts(state, host, detail, barrier, seconds, tuple(frames))
+        for (state, _, detail, barrier, _, frames), members in report
+        for process, host, seconds in members
+    }
+
+
+class RollCall:
+    def __init__(
+        self, store: _jax.Coordinator, presence: Presence, index: int, meeting: Meeting
+    ) -> None:
+        self._store, self._presence, self._index, self._meeting = store, presence, index, meeting
+        self._members = meeting.channel.members
+        self._roll = _roll(meeting.key)
+        self._position = 0
+        self._logged: set[str] = set()
+
+    def sign(self) -> None:
+        self._store.set(f"{self._roll}/here/{self._index}", b"")
+        self._position = self._store.increment(f"{self._roll}/arrived")
+        if self._position == len(self._members):
+            self._store.claim(f"{self._roll}/verdict", _PASSED)
+
+    def await_verdict(self) -> None:
+        # Members that left the fast path together need a moment to sign.
+        meeting = self._meeting
+        deadline = max(meeting.timeout, meeting.elapsed + patience(len(self._members)))
+        if self._position == 1:
+            verdict = self._watch(deadline)
+        else:
+            verdict = self._verdict(deadline - meeting.elapsed)
+        if verdict is None and not self._store.claim(f"{self._roll}/judge", b""):
+            verdict = self._verdict(_JUDGE_PATIENCE)
+        while verdict is None:
+            self._judge()
+            verdict = self._verdict(_JUDGE_PATIENCE)
+        error = None if verdict == _PASSED else self._error(json.loads(verdict))
+        meeting.on_roll = False
+        if self._store.increment(f"{self._roll}/left") == len(self._members):
+            self._store.delete(self._roll)
+        if error:
+            raise error
+
+    def _verdict(self, timeout: float) -> bytes | None:
+        return self._store.get(f"{self._roll}/verdict", timeout)
+
+    def _absent(self, key: str, members: Iterable[int]) -> list[int]:
+        """Who has not signed a roll. Nobody, if it has been decided or deleted."""
+        roll = self._store.read_all(_roll(key))
+        if not roll or "verdict" in roll:
+            return []
+        return [member for member in members if f"here/{member}" not in roll]
+
+    def _missing(self) -> list[int]:
+        return self._absent(self._meeting.key, self._members)
+
+    def _absentees(self, wait: Waiting) -> list[int]:
+        return self._absent(wait["key"], (i for a, b in wait["members"] for i in range(a, b + 1)))
+
+    def _locate(
+        self, missing: list[int], statuses: Mapping[int, Status] | None = None
+    ) -> dict[int, Whereabouts]:
+        name = self._meeting.channel.name
+        gone = self._presence.departures(name.scope)
+        if statuses is None:
+            statuses = self._presence.ask(set(missing) - gone.keys())
+        return _diagnosis.locate(name.family(), missing, statuses, gone, self._presence.hosts())
+
+    def _judge(self) -> None:
+        missing = self._missing()
+        cause = f"timed out after {self._meeting.timeout:g} s"
+        if not missing:
+            self._store.claim(f"{self._roll}/verdict", _PASSED)
+        elif fail(self._store, self._meeting.key, cause, missing, None, timed_out=True):
+            report = _pack(self._locate(missing))
+            self._store.set(f"{self._roll}/report", json.dumps(report).encode())
+
+    def _watch(self, deadline: float) -> bytes | None:
+        meeting = self._meeting
+        tick = 0.02
+        next_probe = meeting.elapsed + _FIRST_PROBE + len(self._members) / 250
+        next_log = FIRST_LOG
+        while not (verdict := self._verdict(min(tick, deadline - meeting.elapsed))):
+            if meeting.elapsed >= deadline:
+                return None
+            tick = min(2 * tick, 0.5)
+            if self._fail_if_deserted() or meeting.elapsed < min(next_probe, next_log):
+                continue
+            whereabouts = self._probe()
+            gap = min(meeting.elapsed, _LONGEST_PROBE_GAP) + len(whereabouts) / 100
+            next_probe = meeting.elapsed + gap
+            if meeting.elapsed >= next_log:
+                next_log = 2 * max(next_log, meeting.elapsed)
+                if whereabouts:
+                    logging.warning("%s", self._summary("is still waiting", whereabouts))
+        return verdict
+
+    def _fail_if_deserted(self) -> bool:
+        gone = self._presence.departures(self._meeting.channel.name.scope)
+        missing = self._missing() if gone else []
+        if not (deserters := [process for process in missing if process in gone]):
+            return False
+        cause = f"cannot pass, because {_text.processes(deserters)} will never arrive"
+        fail(self._store, self._meeting.key, cause, missing, self._locate(missing))
+        return True
+
+    def _probe(self) -> dict[int, Whereabouts]:
+        missing = self._missing()
+        statuses = self._presence.ask(missing)
+        key = self._meeting.key
+        cycle = _divergence.find(key, missing, statuses, self._presence.ask, self._absentees)
+        # A process that answered just as it arrived, or exited, is not missing.
+        whereabouts = self._locate(self._missing(), statuses)
+        if cycle and cycle.certain:
+            self._fail_cycle(cycle, statuses)
+        elif cycle and self._first_time("cycle") and key == min(cycle.missing):
+            state = "is in a cycle of waits that only another thread can break"
+            logging.warning("%s", self._summary(state, whereabouts))
+        silent = [p for p, place in whereabouts.items() if place.state == "silent" and place.host]
+        if silent and self._first_time("silence"):
+            # JAX may be about to abort every survivor, so each log gets this while it can.
+            present = [member for member in self._members if member not in whereabouts]
+            self._presence.tell(present, self._summary("may have lost a process", whereabouts))
+        return whereabouts
+
+    def _fail_cycle(self, cycle: _divergence.Cycle, statuses: Mapping[int, Status]) -> None:
+        waits = {wait["key"]: wait for status in statuses.values() for wait in status["waits"]}
+        hosts = self._presence.hosts()
+        cause = "can never pass, because processes at different barriers wait for each other"
+        for key, missing in cycle.missing.items():
+            places = _diagnosis.locate(waits[key]["family"], missing, statuses, {}, hosts)
+            fail(self._store, key, cause, missing, places)
+
+    def _first_time(self, topic: str) -> bool:
+        first = topic not in self._logged
+        self._logged.add(topic)
+        return first
+
+    def _summary(self, state: str, whereabouts: Mapping[int, Whereabouts]) -> str:
+        headline = self._headline(f"{state} after {self._meeting.elapsed:.0f} s", len(whereabouts))
+        return f"Barrier {headline}{_diagnosis.describe(whereabouts)}"
+
+    def _headline(self, cause: str, missing: int) -> str:
+        size = len(self._members)
+        arrivals = f": {size - missing} of {size} processes arrived" if missing else ""
+        return f"{self._meeting.place} {cause}{arrivals}."
+
+    def _error(self, verdict: dict[str, Any]) -> BarrierError:
+        report = verdict["report"]
+        if report is None:
+            report = json.loads(self._store.get(f"{self._roll}/report", _JUDGE_PATIENCE) or "[]")
+        missing, whereabouts = tuple(verdict["missing"]), _unpack(report)
+        message = self._headline(verdict["cause"], len(missing))
+        if late := self._index in missing:
+            message = f"Process {self._index} arrived late, after the others gave up. {message}"
+        if missing and not whereabouts:
+            message += f" Missing: {_text.processes(missing)}."
+        return (BarrierTimeout if verdict["timed_out"] else BarrierError)(
+            message + _diagnosis.describe(whereabouts),
+            name=self._meeting.channel.label,
+            count=self._meeting.count,
+            missing=missing,
+            whereabouts=whereabouts,
+            late=late,
+        )

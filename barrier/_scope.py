@@ -1,0 +1,33 @@
+"""Scopes: namespaces for barriers."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator
+
+from muster.barrier import _naming, _threads
+from muster.barrier._naming import Scope
+
+current: contextvars.ContextVar[Scope] = contextvars.ContextVar("muster_scope", default=())
+
+
+@contextlib.contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Gives the barriers inside the `with` block names of their own. Scopes nest.
+
+    A scope is a context variable: asyncio tasks inherit it, and a thread of your own joins it
+    through `contextvars.copy_context().run`, or by entering the same scopes itself.
+    """
+    _threads.note_use(threading.current_thread())
+    with at((*current.get(), _naming.checked("A scope", name))):
+        yield
+
+
+@contextlib.contextmanager
+def at(path: Scope) -> Iterator[None]:
+    """Enters a scope by its whole path, wherever the caller is."""
+    token = current.set(path)
+    try:
+        yield
+    finally:
+        current.reset(token)

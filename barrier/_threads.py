@@ -1,0 +1,60 @@
+"""Muster's own threads, and a record of the user's threads that might reach a barrier."""
+
+import contextvars
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+
+_MOST_IDLE = 4
+
+_users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_users_lock = threading.Lock()
+_idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+
+
+class Background(threading.Thread):
+    """A daemon thread that keeps its creator's barrier scope."""
+
+    def __init__(self, target: Callable[[], object], name: str) -> None:
+        context = contextvars.copy_context()
+        super().__init__(target=context.run, args=(target,), name=f"muster-{name}", daemon=True)
+
+
+def start(target: Callable[[], object], name: str) -> Background:
+    thread = Background(target, name)
+    thread.start()
+    return thread
+
+
+def submit(task: Callable[[], None]) -> None:
+    """Runs a task at once on a reused thread.
+
+    `ThreadPoolExecutor` will not do: it queues tasks behind blocked ones, and joins them at exit.
+    """
+    try:
+        _idle.pop().put(task)
+    except IndexError:
+        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        inbox.put(task)
+        start(lambda: _serve(inbox), "wait")
+
+
+def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        inbox.get()()
+        if len(_idle) >= _MOST_IDLE:
+            return
+        _idle.append(inbox)
+
+
+def note_use(thread: threading.Thread) -> None:
+    if thread is not threading.main_thread() and not isinstance(thread, Background):
+        with _users_lock:
+            _users.add(thread)
+
+
+def others_may_arrive() -> bool:
+    """Whether a live thread of the user's, beside the main one, has used a barrier or a scope."""
+    with _users_lock:
+        return any(thread.is_alive() for thread in _users)

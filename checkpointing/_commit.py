@@ -1,0 +1,153 @@
+"""The background half of a local save: checksum, agree, copy, vote, record."""
+
+import dataclasses
+from typing import Any
+
+from muster.checkpointing import _job, _layout, _reader, _stats
+from muster.checkpointing._catalog import Entry
+from muster.checkpointing._errors import CheckpointError
+from muster.checkpointing._job import Job
+from muster.checkpointing._plan import Plan
+from muster.checkpointing._reader import Reader
+from muster.checkpointing._slot import Extent, Manifest, Slot
+from muster.checkpointing._snapshot import Snapshot
+from muster.checkpointing._stats import SaveStats
+from muster.checkpointing._timeline import Save, Timeline
+
+
+@dataclasses.dataclass
+class Draft:
+    """What the calling thread hands over. Either the three last fields are set, or `error` is."""
+
+    id: str
+    stats: SaveStats
+    force: bool
+    metadata: list[Any] | None = None
+    error: BaseException | None = None
+    refused: bool = False  # The error is bad input, and the caller has it already.
+    plan: Plan | None = None
+    snapshot: Snapshot | None = None
+    slot: Slot | None = None
+
+
+class Refused(Exception):
+    """Every process had bad input, and has raised that."""
+
+
+def failure(step: int) -> str:
+    return f"Cannot save step {step}"
+
+
+def agree(job: Job, draft: Draft, timeline: Timeline, news: dict[str, Any]) -> list[Any]:
+    """Offers this process's bundles to its partners, and checks that all save the same thing.
+
+    Args:
+        job: The job.
+        draft: The save.
+        timeline: Its timeline, once all have agreed on it.
+        news: Anything else that the processes need from each other. It returns the distinct ones.
+    """
+    step, plan, snapshot, slot = draft.stats.step, draft.plan, draft.snapshot, draft.slot
+    ballot = {"step": step, "force": draft.force, "news": news, "refused": draft.refused}
+    if plan and snapshot and slot and not draft.error:
+        try:
+            with _stats.phase(draft.stats, "checksum"):
+                snapshot.drain()
+                descriptions = snapshot.describe(slot.files["own"])
+            bundles = {
+                b: Extent("own", plan.offsets[b], _layout.size_of(plan.pieces[b]), description)
+                for b, description in descriptions.items()
+            }
+            save = Save(draft.id, timeline.id, step, job.size, plan.layout.shared)
+            slot.manifest = Manifest(save, timeline, None, plan.table, bundles)
+            ballot |= {"tree": plan.digest, "private": snapshot.has_private}
+            ballot |= {"metadata": draft.metadata if job.index == 0 else None}
+        except Exception as error:
+            draft.error = error
+    ballot["error"] = draft.error and _job.cause(draft.error)
+    with _stats.phase(draft.stats, "agree"):
+        ballots = job.vote("agree", ballot)
+    _check(job, draft, ballots)
+    assert slot and slot.manifest
+    private = any(ballot["private"] for _, ballot in ballots)
+    slot.manifest.save = slot.manifest.save._replace(private=private)
+    slot.manifest.metadata = next(filter(None, (ballot["metadata"] for _, ballot in ballots)), None)
+    return [ballot["news"] for _, ballot in ballots]
+
+
+def _check(job: Job, draft: Draft, ballots: list[tuple[int, Any]]) -> None:
+    if all(ballot["refused"] for _, ballot in ballots):
+        raise Refused
+    problem = failure(draft.stats.step)
+    if causes := [(process, ballot["error"]) for process, ballot in ballots if ballot["error"]]:
+        raise CheckpointError(f"{problem}: {job.blame(causes)}") from draft.error
+    first, expected = ballots[0]
+    for process, ballot in ballots:
+        for name in ("step", "force"):
+            if ballot[name] != expected[name]:
+                raise CheckpointError(
+                    f"{problem}: process {first} passed {name}={expected[name]}, but process "
+                    f"{process} passed {name}={ballot[name]}. Call save alike on every process."
+                )
+        if ballot["tree"] != expected["tree"]:
+            assert draft.plan
+            own = draft.plan.outline() if job.index in (first, process) else None
+            outlines = dict(job.vote("difference", own and [job.index, own]))
+            one, other = (outlines.get(p, [p, {}])[1] for p in (first, process))
+            raise CheckpointError(
+                f"{problem}: {_difference(one, first, other, process)}. "
+                "Every process must save a state of the same structure."
+            )
+
+
+def _difference(one: dict[str, str], first: int, other: dict[str, str], second: int) -> str:
+    phrases = [
+        f"{path} is {one.get(path, 'absent')} on process {first}, "
+        f"but {other.get(path, 'absent')} on process {second}"
+        for path in one | other
+        if one.get(path) != other.get(path)
+    ]
+    fallback = (
+        f"processes {first} and {second} differ in order of leaves or devices, or in empty nodes"
+    )
+    return "; ".join(phrases[:3]) or fallback
+
+
+def commit(job: Job, draft: Draft, new_timeline: Timeline | None) -> Entry:
+    """Places the copies and commits. On return, every host has recorded the commit."""
+    stats, plan, slot = draft.stats, draft.plan, draft.slot
+    assert plan and slot and slot.manifest
+    manifest, problem = slot.manifest, failure(stats.step)
+    timeout = job.store_timeout if new_timeline else None
+    with job.together("placed", problem, timeout, _stats.phase(stats, "vote")):
+        with _stats.phase(stats, "copy"):
+            stats.bytes["copy"] = _fetch_copies(job, plan, slot, manifest)
+        with _stats.phase(stats, "manifest"):
+            if new_timeline:
+                job.local.record(new_timeline)
+                if job.store and job.index == 0:
+                    job.store.record(new_timeline)
+            slot.write(manifest)
+    with job.together("recorded", problem), _stats.phase(stats, "record"):
+        slot.commit()
+    return Entry(manifest.save, True, plan.holders)
+
+
+def _fetch_copies(job: Job, plan: Plan, slot: Slot, manifest: Manifest) -> int:
+    save = manifest.save
+    reader = Reader(save, lambda b: job.sources(plan.routes[b or 0].writers, b or 0), plan.layout)
+    incoming = {bundle: reader.pieces(bundle) for bundle in plan.incoming if bundle in save.bundles}
+    extents, size = {}, 0
+    for bundle, pieces in incoming.items():
+        extents[bundle] = Extent("copies", size, _layout.size_of(pieces), reader.describe(bundle))
+        size += extents[bundle].size
+    memory = slot.files["copies"].reserve(size)
+
+    def fetch(bundle: int) -> None:
+        data = memory[extents[bundle].offset :]
+        for batch in _reader.batches(incoming[bundle]):
+            reader.read(bundle, batch, [data[p.offset : p.offset + p.padded] for p in batch])
+
+    _reader.in_parallel(fetch, [bundle for bundle, pieces in incoming.items() if pieces])
+    manifest.bundles = manifest.bundles | extents
+    return size

@@ -1,0 +1,13 @@
+"""The errors of checkpointing."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved or restored. Collective calls raise it on every process."""
+
+
+class Damage(CheckpointError):
+    """Data is proven absent or wrong. Only this lets a restore fall back to an older step."""
+
+
+class Unreachable(CheckpointError):
+    """A peer or store did not answer, so its data may well be fine."""

@@ -1,0 +1,196 @@
+"""A slot: the files in which one process keeps one save. See docs/format.md."""
+
+import contextlib
+import dataclasses
+import mmap
+import os
+import pathlib
+import stat
+from typing import Any, Literal, NamedTuple
+
+from muster.checkpointing import _records
+from muster.checkpointing._errors import Damage
+from muster.checkpointing._timeline import Save, Timeline
+
+State = Literal["json", "pending", "free"]  # The manifest's suffix. A rename changes the state.
+STATES: tuple[State, ...] = ("json", "pending", "free")
+DATA = ("own", "copies")
+
+
+def open_private(path: pathlib.Path, flags: int) -> int:
+    """Opens a regular file, never through a link, and creates it for its owner alone."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise Damage(f"{path} is not a regular file")
+    return descriptor
+
+
+def open_for_reading(path: pathlib.Path) -> int:
+    try:
+        return open_private(path, os.O_RDONLY)
+    except FileNotFoundError:
+        raise Damage(f"{path} is missing") from None
+    except OSError:
+        if path.is_symlink():
+            raise Damage(f"{path} is a link") from None
+        raise
+
+
+def read_record(path: pathlib.Path) -> dict[str, Any]:
+    with open(open_for_reading(path), "rb") as file:
+        _records.check_size(os.fstat(file.fileno()).st_size, str(path))
+        return _records.decode(file.read(), str(path))
+
+
+def write_then_rename(data: bytes, scratch: pathlib.Path, path: pathlib.Path) -> None:
+    with open(open_private(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+        file.write(data)
+    scratch.rename(path)
+
+
+class DataFile:
+    """A file that stays mapped from save to save, because fresh memory is several times slower."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+        self.memory = memoryview(bytearray())
+        self.views: list[Any] = []  # Arrays over the memory, kept for whoever made them.
+        self.views_for: object = None
+        self._inode: int | None = None
+
+    def is_ready(self, size: int) -> bool:
+        """Whether the mapping has that size, and nobody has deleted or cut the file under it."""
+        try:
+            found = self.path.lstat()
+        except FileNotFoundError:
+            return size == 0
+        return found.st_ino == self._inode and found.st_size == len(self.memory) == size
+
+    def reserve(self, size: int) -> memoryview:
+        if self.is_ready(size):
+            return self.memory
+        self.release()
+        if size == 0 or self.path.is_symlink():
+            self.path.unlink(missing_ok=True)
+        if size == 0:
+            return self.memory
+        descriptor = open_private(self.path, os.O_RDWR | os.O_CREAT)
+        try:
+            os.ftruncate(descriptor, size)
+            # Without this, a full disk would show as SIGBUS at the first write.
+            os.posix_fallocate(descriptor, 0, size)
+            mapping = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self.memory, self._inode = memoryview(mapping), os.fstat(descriptor).st_ino
+        except OSError as error:
+            self.path.unlink()
+            raise OSError(
+                error.errno, f"{error.strerror} for {size} bytes", str(self.path)
+            ) from None
+        finally:
+            os.close(descriptor)
+        return self.memory
+
+    def release(self) -> None:
+        self.memory, self.views, self.views_for = memoryview(bytearray()), [], None
+        self._inode = None
+
+
+class Extent(NamedTuple):
+    """Where a copy of a bundle lies."""
+
+    file: str
+    offset: int
+    size: int
+    description: dict[str, Any]
+
+
+@dataclasses.dataclass
+class Manifest:
+    save: Save
+    timeline: Timeline
+    metadata: list[Any] | None
+    table: bytes | dict[str, Any]  # As it was written, or as it was read.
+    bundles: dict[int, Extent]
+
+    def encode(self) -> bytes:
+        fields = {
+            "save": self.save._asdict(),
+            "timeline": self.timeline._asdict(),
+            "metadata": self.metadata,
+            "bundles": {bundle: extent._asdict() for bundle, extent in self.bundles.items()},
+        }
+        return _records.encode(fields, table=self.encoded_table())
+
+    def encoded_table(self) -> bytes:
+        return self.table if isinstance(self.table, bytes) else _records.dumps(self.table)
+
+    @classmethod
+    def read(cls, path: pathlib.Path) -> "Manifest":
+        record = read_record(path)
+        with _records.parsing(str(path)):
+            bundles = {
+                int(bundle): Extent(**fields) for bundle, fields in record["bundles"].items()
+            }
+            for extent in bundles.values():
+                if extent.file not in DATA or min(extent.offset, extent.size) < 0:
+                    raise ValueError(f"a bundle lies at {extent[:3]}")
+            save, timeline = Save.parse(record["save"]), Timeline.parse(record["timeline"])
+            return cls(save, timeline, record["metadata"], record["table"], bundles)
+
+
+class Slot:
+    def __init__(self, stem: pathlib.Path) -> None:
+        self.stem = stem
+        self.files = {kind: DataFile(self.path(kind)) for kind in DATA}
+        self.state: State = "free"
+        self.manifest: Manifest | None = None
+        self.damage: str | None = None  # Why there is no manifest, if there should be one.
+
+    def path(self, suffix: str) -> pathlib.Path:
+        return self.stem.with_suffix(f".{suffix}")
+
+    def load(self) -> None:
+        self.manifest = self.damage = None
+        self.state = next((s for s in STATES if os.path.lexists(self.path(s))), "json")
+        if self.state != "free":
+            try:
+                self.manifest = Manifest.read(self.path(self.state))
+            except Damage as error:
+                self.damage = str(error)
+
+    def shortfall(self, extent: Extent) -> str | None:
+        """What is wrong with a bundle's file, as far as its size tells."""
+        path = self.path(extent.file)
+        if extent.size and not os.path.lexists(path):
+            return f"{path} is missing"
+        if extent.size and path.lstat().st_size < extent.offset + extent.size:
+            return f"{path} is truncated"
+        return None
+
+    def prepare(self) -> None:
+        """Makes sure of the marker, without which data files would look like a lost manifest."""
+        self.stem.parent.mkdir(0o700, parents=True, exist_ok=True)
+        os.close(open_private(self.path("free"), os.O_WRONLY | os.O_CREAT))
+
+    def write(self, manifest: Manifest) -> None:
+        write_then_rename(manifest.encode(), self.path("free"), self.path("pending"))
+        self.state = "pending"
+
+    def commit(self) -> None:
+        self.path("pending").rename(self.path("json"))
+        self.state = "json"
+
+    def free(self) -> None:
+        if self.state != "free":
+            self.prepare()
+            self.path(self.state).unlink(missing_ok=True)
+        self.state, self.manifest, self.damage = "free", None, None
+
+    def delete(self) -> None:
+        self.free()
+        for file in self.files.values():
+            file.release()
+        for suffix in (*DATA, "free"):
+            with contextlib.suppress(FileNotFoundError):
+                self.path(suffix).unlink()

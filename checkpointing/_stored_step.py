@@ -1,0 +1,186 @@
+"""One step that Muster writes to the persistent tier, and reads back. See docs/format.md.
+
+Shared leaves go into an ordinary Orbax item, as do process 0's host-local leaves. A second item
+holds the table, the checksums, and every process's private bundle.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from muster.checkpointing import _layout, _leaves, _orbax_item, _orbax_metadata, _reader, _records
+from muster.checkpointing._errors import CheckpointError, Damage
+from muster.checkpointing._layout import Layout, Piece
+from muster.checkpointing._leaves import Spec
+from muster.checkpointing._orbax_item import Array, Item, Storage
+from muster.checkpointing._orbax_metadata import OWN_ITEM, Node
+from muster.checkpointing._reader import Reader
+from muster.checkpointing._store import Store
+
+SUMMARY = f"{OWN_ITEM}/metadata"  # The name under which Orbax's JSON handler looks.
+_HEADER = f"{OWN_ITEM}/header.json"
+_BATCH_BYTES = 32 << 20
+_SUB_BYTE_MASKS = {"int4": 0x0F, "int2": 0x03}
+
+
+def read_record(store: Store, path: str) -> dict[str, Any]:
+    data = store.read(path)
+    if data is None:
+        raise Damage(f"{store.url(path)} is missing")
+    _records.check_size(len(data), store.url(path))
+    return _records.decode(data, store.url(path))
+
+
+def _array(path: _leaves.Path, spec: Spec, shard: _leaves.Shape) -> Array | None:
+    dtype = _orbax_item.stored_dtype(spec.dtype)
+    return None if dtype is None else Array(_leaves.dotted(path), dtype, spec.shape, shard)
+
+
+def _data_file(step: str, bundle: int) -> str:
+    return f"{step}/{OWN_ITEM}/bundle-{bundle}.data"
+
+
+class StepWriter:
+    def __init__(
+        self, store: Store, step: str, item: str, reader: Reader, storage: Storage
+    ) -> None:
+        self._store, self._step, self._reader, self._storage = store, step, reader, storage
+        self._item_name, self._item = item, Item(store, f"{step}/{item}")
+
+    def write(self, process: int, bundle: int, progress: Callable[[int], None]) -> None:
+        """Uploads one bundle. `progress` gets the bytes of each batch, and may raise to stop."""
+        reader, layout = self._reader, self._reader.layout
+        pieces = reader.pieces(bundle)
+        if bundle >= layout.shared and pieces:
+            data = memoryview(bytearray(_layout.size_of(pieces)))
+            for batch in _reader.batches(pieces):
+                reader.read(bundle, batch, [data[p.offset : p.offset + p.padded] for p in batch])
+            self._store.write(_data_file(self._step, bundle), bytes(data))
+        if bundle > layout.shared:
+            progress(sum(piece.nbytes for piece in pieces))
+        for batch in _reader.batches(pieces if bundle <= layout.shared else [], _BATCH_BYTES):
+            parts = []
+            for piece, buffer in zip(batch, reader.load(bundle, batch), strict=True):
+                leaf, shard = layout.leaves[piece.leaf], _layout.box_shape(piece.box)
+                if array := _array(
+                    leaf.path, leaf.spec or Spec("numpy", piece.dtype, shard), shard
+                ):
+                    parts.append((array, piece.box, piece.view(buffer)))
+            self._item.write(process, parts, self._storage)
+            progress(sum(piece.nbytes for piece in batch))
+        record = _records.encode({"save": reader.save.id, "description": reader.describe(bundle)})
+        self._store.write(f"{self._step}/{OWN_ITEM}/bundle-{bundle}.json", record)
+
+    def finish(self, summary: dict[str, Any], device: str, portable: bool = False) -> None:
+        """Joins what all have written. A `portable` step names no mesh, so it opens anywhere."""
+        reader, store = self._reader, self._store
+        written = store.files(f"{self._step}/{OWN_ITEM}")
+        if absent := [b for b in reader.save.bundles if f"bundle-{b}.json" not in written]:
+            raise CheckpointError(
+                f"{store.url(self._step)} lacks {reader.contents(absent[0])}, which a process has "
+                "written. The persistent directory must be the same place on every host."
+            )
+        nodes, scalars = self._nodes(portable)
+        if scalars:
+            self._item.write(0, scalars, self._storage)
+        self._item.merge([node.array for node in nodes if node.array], self._storage)
+        files = _orbax_metadata.item_files(nodes, self._storage, device)
+        for name, content in files.items():
+            store.write(f"{self._item.path}/{name}", json.dumps(content).encode())
+        header = {name: reader.header[name] for name in ("table", "metadata")}
+        header |= {"save": reader.save.id, "item": self._item_name}
+        store.write(f"{self._step}/{_HEADER}", _records.encode(header))
+        store.write(f"{self._step}/{SUMMARY}", _records.encode(summary))
+        metadata = _orbax_metadata.step_metadata(
+            self._item_name, _leaves.decode_value(header["metadata"])
+        )
+        store.write(f"{self._step}/{_orbax_metadata.STEP_METADATA}", json.dumps(metadata).encode())
+        for directory in (self._item.path, f"{self._step}/{OWN_ITEM}", self._step):
+            store.write(f"{directory}/{_orbax_metadata.COMMIT}", b"Committed by Muster.\n")
+
+    def _nodes(self, portable: bool) -> tuple[list[Node], list[tuple[Array, _layout.Box, Any]]]:
+        layout = self._reader.layout
+        local = layout.local_leaves(self._reader.describe(layout.shared)) if layout.local else {}
+        nodes, scalars = [Node(path, kind) for path, kind in layout.empties], []
+        for i, leaf in enumerate(layout.leaves):
+            spec, encoded = (leaf.spec, None) if leaf.spec else local[i]
+            value = _leaves.decode_value(encoded)
+            if isinstance(value, str):
+                nodes.append(Node(leaf.path, "string", text=value))
+            elif spec.kind == "python" and (number := np.asarray(value)).dtype.kind in "biufc":
+                array = Array(_leaves.dotted(leaf.path), number.dtype, (), ())
+                nodes.append(Node(leaf.path, "scalar", array))
+                scalars.append((array, (), number))
+            elif spec.kind != "python" and (
+                found := _array(leaf.path, spec, leaf.shard or spec.shape)
+            ):
+                on_devices = spec.key_impl or (spec.kind == "jax" and not portable)
+                named = leaf.spec and spec.sharding is not None and not portable
+                sharding = layout.shardings[spec.sharding or 0] if named else None
+                kind = "jax.Array" if on_devices else "np.ndarray"
+                nodes.append(Node(leaf.path, kind, found, None, spec.key_impl, sharding))
+            else:  # Orbax has no type for it. Muster finds it in the private bundle.
+                nodes.append(Node(leaf.path, "None"))
+        return nodes, scalars
+
+
+class StoredStep:
+    """A `Source`."""
+
+    tier = "persistent"
+
+    def __init__(self, store: Store, step: str) -> None:
+        self._store, self._step = store, step
+
+    def _record(self, path: str, save: str) -> dict[str, Any]:
+        record = read_record(self._store, f"{self._step}/{path}")
+        if record.get("save") != save:
+            raise Damage(f"{self._store.url(f'{self._step}/{path}')} belongs to another save")
+        return record
+
+    def header(self, save: str) -> dict[str, Any]:
+        return self._record(_HEADER, save)
+
+    @functools.cached_property
+    def _contents(self) -> tuple[Layout, Item]:
+        header = read_record(self._store, f"{self._step}/{_HEADER}")
+        with _records.parsing(self._store.url(f"{self._step}/{_HEADER}")):
+            if "/" in header["item"] or header["item"].startswith("."):
+                raise ValueError("its item lies outside the step")
+            return Layout.parse(header["table"]), Item(
+                self._store, f"{self._step}/{header['item']}"
+            )
+
+    def describe(self, save: str, bundle: int) -> dict[str, Any]:
+        return dict(self._record(f"{OWN_ITEM}/bundle-{bundle}.json", save)["description"])
+
+    def read(
+        self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
+    ) -> str:
+        layout, item = self._contents
+        wanted = dict(zip(pieces, buffers, strict=True))
+        if bundle >= layout.shared:
+            return self._read_private(bundle, wanted)
+        item.read(
+            [
+                (_leaves.dotted(layout.leaves[p.leaf].path), p.box, p.view(b))
+                for p, b in wanted.items()
+            ]
+        )
+        for piece, buffer in wanted.items():
+            if mask := _SUB_BYTE_MASKS.get(piece.dtype):  # Tensorstore extends the sign.
+                np.frombuffer(buffer, np.uint8)[:] &= mask
+        return self._store.url(item.path)
+
+    def _read_private(self, bundle: int, wanted: dict[Piece, memoryview]) -> str:
+        path = _data_file(self._step, bundle)
+        first, last = next(iter(wanted)), next(reversed(wanted))
+        data = self._store.read(path, slice(first.offset, last.offset + last.nbytes))
+        if data is None:
+            raise Damage(f"{self._store.url(path)} is missing")
+        for piece, buffer in wanted.items():
+            buffer[: piece.nbytes] = memoryview(data)[piece.offset - first.offset :][: piece.nbytes]
+        return self._store.url(path)

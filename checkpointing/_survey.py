@@ -1,0 +1,32 @@
+"""The hosts compare what they hold."""
+
+from typing import Any
+
+from absl import logging
+
+from muster.checkpointing import _audit, _catalog
+from muster.checkpointing._catalog import Catalog
+from muster.checkpointing._job import Job
+from muster.runtime import _text
+
+
+def survey(job: Job, verify: bool = False) -> Catalog:
+    """Collective. With `verify`, a bundle counts only if all its checksums are right."""
+    problem = "Cannot list the checkpoints"
+
+    def report() -> Any:
+        inventory = job.local.scan()
+        problems = job.local.problems + (
+            _audit.drop_damaged(job.local, inventory) if verify else []
+        )
+        listing = job.store.listing() if job.store and job.index == 0 else None
+        for found in problems + (listing["damage"] if listing else []):
+            logging.warning("%s.", _text.printable(found))
+        return inventory, listing
+
+    reports = job.gather("survey", problem, report, job.store_timeout)
+    catalog = _catalog.join([inventory for inventory, _ in reports], reports[0][1])
+    # Before anything is pruned, every host must have recorded the commits that one has.
+    with job.together("confirm", problem):
+        job.local.confirm({entry.save.id for entry in catalog.known if entry.committed})
+    return catalog

@@ -1,0 +1,84 @@
+"""Saves, and the timelines that say which of them still count. Pure functions."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+FOREIGN = ""  # The timeline of a step that Orbax wrote.
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+class Save(NamedTuple):
+    """What identifies one save. Two saves of the same step have different ids."""
+
+    id: str
+    timeline: str
+    step: int
+    processes: int = 0
+    shared: int = 0  # How many shared bundles it has.
+    private: bool = False  # Whether it has a private bundle for each process too.
+
+    @property
+    def bundles(self) -> range:
+        return range(self.shared + self.processes * self.private)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        save = cls(**fields)
+        if [*map(type, save)] != [str, str, int, int, int, bool]:
+            raise TypeError(f"the save is {save}")
+        return save
+
+
+class Timeline(NamedTuple):
+    """A stretch of a run's history, from one restore to the next."""
+
+    number: int
+    id: str
+    ancestors: dict[str, int]  # The last step that still counts on each earlier timeline.
+    dropped: list[str]  # The ids of the foreign steps that no longer count.
+
+    @classmethod
+    def first(cls) -> Self:
+        return cls(0, new_id(), {}, [])
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        ancestors = {str(name): int(step) for name, step in fields["ancestors"].items()}
+        return cls(int(fields["number"]), str(fields["id"]), ancestors, list(fields["dropped"]))
+
+    def counts(self, save: Save) -> bool:
+        if save.timeline == FOREIGN:
+            return save.id not in self.dropped
+        return save.timeline == self.id or save.step <= self.ancestors.get(save.timeline, -1)
+
+    def knows(self, save: Save) -> bool:
+        return save.timeline in (FOREIGN, self.id) or save.timeline in self.ancestors
+
+    def order(self, save: Save) -> tuple[bool, int, bool]:
+        """Sorts saves from oldest to newest.
+
+        A timeline only adds steps after its base, so among the saves that count, the order of
+        steps is that of (timeline, step).
+        """
+        return self.counts(save), save.step, save.timeline == self.id
+
+    def branch(self, name: str, base: int | None, known: Iterable[Save]) -> "Timeline":
+        """The next timeline, which abandons everything after step `base`, known or not.
+
+        It forgets the ancestors of which no save is known, so that it stays small.
+        """
+        known = list(known)
+        limit = -1 if base is None else base
+        present = {save.timeline for save in known}
+        ancestors = {
+            ancestor: min(step, limit)
+            for ancestor, step in {**self.ancestors, self.id: limit}.items()
+            if ancestor in present
+        }
+        foreign = [save for save in known if save.timeline == FOREIGN]
+        dropped = [save.id for save in foreign if save.step > limit or not self.counts(save)]
+        return Timeline(self.number + 1, name, ancestors, dropped)

@@ -1,0 +1,261 @@
+"""Muster behind the interface of `orbax.checkpoint.experimental.emergency.checkpoint_manager`.
+
+```python
+from muster.checkpointing import orbax_compat as emergency
+```
+
+An option that Muster cannot honour raises `NotImplementedError`. See docs/from-orbax.md.
+"""
+
+import dataclasses
+import os
+import types
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from orbax.checkpoint import checkpoint_manager
+from orbax.checkpoint.experimental.emergency.checkpoint_manager import (
+    CheckpointManagerOptions,
+    LocalCheckpointOptions,
+    MultiprocessingOptions,
+    PersistentCheckpointOptions,
+)
+
+from muster.checkpointing import _leaves, _manager, _options
+from muster.checkpointing._orbax_item import Storage
+
+__all__ = [
+    "CheckpointManager",
+    "CheckpointManagerOptions",
+    "LocalCheckpointOptions",
+    "MultiprocessingOptions",
+    "PersistentCheckpointOptions",
+    "checkpoint_manager",
+]
+
+
+class _VerifyingManager(_manager.CheckpointManager):
+    """Orbax's callers pass `latest_step()` to `restore`, which then may not fall back."""
+
+    _verify_on_open = True
+
+
+class CheckpointManager:
+    """Takes the arguments of Orbax's emergency `CheckpointManager`, and has its methods."""
+
+    def __init__(
+        self,
+        local_directory: str | os.PathLike[str],
+        persistent_directory: str | os.PathLike[str],
+        global_mesh: jax.sharding.Mesh,
+        abstract_state: Any,
+        *,
+        options: CheckpointManagerOptions | None = None,
+        metadata: dict[str, Any] | None = None,
+        logger: Any = None,
+        item_handlers: Any = None,
+        handler_registry: Any = None,
+        persistent_non_replicated_directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = options or CheckpointManagerOptions()
+        _refuse("CheckpointManager", metadata=metadata or None)
+        self._axis = options.replica_axis_index
+        if not 0 <= self._axis < global_mesh.devices.ndim:
+            raise ValueError(
+                f"replica_axis_index is {self._axis}, but the mesh has the axes "
+                f"{global_mesh.axis_names}."
+            )
+        self.global_mesh, self._abstract_state, self._logger = global_mesh, abstract_state, logger
+        self._options = _translate(options, replicas=global_mesh.devices.shape[self._axis])
+        self._manager = _VerifyingManager(
+            local_directory, persistent_directory, options=self._options
+        )
+        self.directory = epath.Path(persistent_directory)
+        self._datasets: Any = None
+        if persistent_non_replicated_directory is not None:
+            # Every step that can be restored needs its dataset, so this is written first.
+            self._datasets = ocp.CheckpointManager(
+                persistent_non_replicated_directory,
+                item_handlers=item_handlers,
+                handler_registry=handler_registry,
+                options=ocp.CheckpointManagerOptions(
+                    step_name_format=options.step_name_format,
+                    enable_async_checkpointing=False,
+                    cleanup_tmp_directories=True,
+                    save_root_metadata=False,
+                    multiprocessing_options=ocp.options.MultiprocessingOptions(
+                        barrier_sync_key_prefix="non_replicated"
+                    ),
+                ),
+            )
+
+    @property
+    def in_primary_slice(self) -> bool:
+        first = np.take(self.global_mesh.devices, [0], axis=self._axis)
+        return any(device.process_index == jax.process_index() for device in first.flat)
+
+    def save(
+        self,
+        step: int,
+        args: Any,
+        *,
+        force: bool = False,
+        custom_metadata: dict[str, Any] | None = None,
+    ) -> bool:
+        _check_items(args, needs_state=True)
+        state, storage = _state_of(args.state)
+        self._manager.reached_preemption(step)  # So that `should_save` knows of it.
+        latest = self.latest_step()
+        if latest is not None and step < latest and not force:
+            return False
+        if "dataset" in args.keys() and (self.should_save(step) or (force and step != latest)):  # noqa: SIM118
+            self._save_dataset(step, args.dataset, custom_metadata)
+        self._manager._saver.storage = storage
+        saved = self._manager.save(step, state, custom_metadata=custom_metadata, force=force)
+        if saved and self._logger:
+            self._logger.log_entry(dataclasses.asdict(self._manager.save_stats()[-1]))
+        return saved
+
+    def _save_dataset(self, step: int, args: Any, custom_metadata: dict[str, Any] | None) -> None:
+        datasets = self._dataset_manager()
+        # The oldest step is gone only once the save in flight has committed.
+        needed = {*self.all_steps(), *self._manager._saver.ledger.local} - {step}
+        for old in set(datasets.all_steps()) - needed:
+            if old <= step:  # Later ones count until this save has abandoned them.
+                datasets.delete(old)
+        datasets.save(step, args=args, force=True, custom_metadata=custom_metadata)
+
+    def _dataset_manager(self) -> Any:
+        if self._datasets is None:
+            raise ValueError("A dataset item needs persistent_non_replicated_directory.")
+        return self._datasets
+
+    def restore(self, step: int | None, args: Any = None) -> Any:
+        """As in Orbax, `abstract_state` is the target. Of `args.state`, `partial_restore` counts."""
+        args = args or ocp.args.Composite()
+        _check_items(args, needs_state=False)
+        _refuse("The restore's args", transforms=getattr(args.get("state"), "transforms", None))
+        partial = bool(getattr(args.get("state"), "partial_restore", False))
+        restored = self._manager.restore(self._abstract_state, step=step, partial=partial)
+        if restored is None:
+            raise FileNotFoundError("Neither the local nor the persistent directory has a step.")
+        if "dataset" not in args.keys():  # noqa: SIM118
+            return ocp.args.Composite(state=restored.state)
+        dataset = self._dataset_manager().restore(restored.step, args=args.dataset)
+        return ocp.args.Composite(state=restored.state, dataset=dataset)
+
+    def all_steps(self, read: bool | None = None) -> list[int]:
+        return self._manager.all_steps()
+
+    def latest_step(self) -> int | None:
+        return self._manager.latest_step()
+
+    def should_save(self, step: int) -> bool:
+        return self._manager.should_save(step)
+
+    def reached_preemption(self, step: int) -> bool:
+        return self._manager.reached_preemption(step)
+
+    def reload(self) -> None:
+        """Only this manager writes to its directories, so its view is never stale."""
+        self._manager._check_open()
+
+    def wait_until_finished(self) -> None:
+        self._manager.wait_until_finished()
+
+    def check_for_errors(self) -> None:
+        self._manager.check_for_errors()
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: types.TracebackType | None,
+    ) -> None:
+        self._manager.__exit__(kind, error, traceback)
+        if self._datasets is not None and error is None:
+            self._datasets.close()
+
+
+def _refuse(owner: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(
+                f"{owner} has {name}={value!r}, which Muster cannot honour. Leave it out."
+            )
+
+
+def _refuse_others(options: Any, *honoured: str) -> None:
+    """Refuses every other field that is not at its default, even one that Orbax adds later."""
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if field.name not in honoured and value is not field.default and value != field.default:
+            _refuse(type(options).__name__, **{field.name: value})
+
+
+def _policy(tier: Any) -> Callable[[int, int | None], bool]:
+    """Orbax also saves the first step that a tier sees."""
+    interval = tier.save_interval_steps
+    return tier.should_save_fn or (lambda step, latest: latest is None or step % interval == 0)
+
+
+def _translate(
+    options: CheckpointManagerOptions, replicas: int
+) -> _options.CheckpointManagerOptions:
+    local, persistent = options.local, options.persistent
+    waits = options.async_options or ocp.AsyncOptions()
+    common = ("save_interval_steps", "max_to_keep", "should_save_fn")
+    _refuse_others(local, *common, "debug_use_full_global_mesh")
+    _refuse_others(persistent, *common, "keep_period")
+    _refuse_others(waits, "timeout_secs", "create_directories_asynchronously")
+    return _options.CheckpointManagerOptions(
+        local=_options.LocalCheckpointOptions(
+            save_interval_steps=local.save_interval_steps,
+            max_to_keep=local.max_to_keep,
+            should_save_fn=_policy(local),
+        ),
+        persistent=_options.PersistentCheckpointOptions(
+            save_interval_steps=persistent.save_interval_steps,
+            max_to_keep=persistent.max_to_keep,
+            keep_period=persistent.keep_period,
+            should_save_fn=_policy(persistent),
+            step_name_format=options.step_name_format,
+            item_name="default" if replicas > 1 else "state",
+            timeout=waits.timeout_secs,
+        ),
+        enable_async_checkpointing=options.enable_async_checkpointing,
+        timeout=(
+            options.multiprocessing_options or MultiprocessingOptions()
+        ).coordination_timeout_secs,
+    )
+
+
+def _check_items(args: Any, needs_state: bool) -> None:
+    if not isinstance(args, ocp.args.Composite) or (needs_state and args.get("state") is None):
+        raise ValueError(
+            f"args must be ocp.args.Composite(state=...), but is {type(args).__name__}."
+        )
+    if others := sorted(set(args.keys()) - {"state", "dataset"}):
+        _refuse("args", items=others)
+
+
+def _state_of(args: Any) -> tuple[Any, Storage]:
+    if not isinstance(args, ocp.args.PyTreeSave | ocp.args.StandardSave):
+        _refuse("args", state=type(args).__name__)
+    _refuse_others(args, "item", "save_args", "ocdbt_target_data_file_size")
+    chunk_bytes = {}
+    for keys, settings in jax.tree_util.tree_flatten_with_path(args.save_args)[0]:
+        _refuse("SaveArgs", dtype=settings.dtype, shard_axes=settings.shard_axes or None)
+        if settings.chunk_byte_size:
+            chunk_bytes[_leaves.dotted(_leaves.path_of(keys))] = settings.chunk_byte_size
+    return args.item, Storage(chunk_bytes, getattr(args, "ocdbt_target_data_file_size", None))

@@ -1,0 +1,3 @@
+"""The `muster` command. It has no Python interface."""
+
+__all__: list[str] = []

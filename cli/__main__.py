@@ -1,0 +1,3 @@
+from muster.cli._main import main
+
+main()

@@ -1,0 +1,133 @@
+"""`muster ls` and `muster verify`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from muster.checkpointing import _archive, _leaves
+from muster.checkpointing._archive import Run
+from muster.checkpointing._catalog import Entry
+from muster.cli import _terminal
+from muster.runtime import _text
+
+Directories = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="DIR...", help="The hosts' local directories, a persistent one, or both."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+RunId = Annotated[str | None, typer.Option("--run", help="The run, if there are several.")]
+
+
+def open_runs(directories: list[str], run: str | None) -> list[Run]:
+    runs = _archive.open_runs(directories)
+    if not runs:
+        raise _terminal.UsageError(f"There are no checkpoints in {', '.join(directories)}.")
+    if run is not None and run not in (names := [found.id for found in runs]):
+        raise _terminal.UsageError(f"There is no run {run}. The runs are {', '.join(names)}.")
+    return [found for found in runs if run in (None, found.id)]
+
+
+def recoverable(runs: list[Run], step: int | None) -> tuple[Run, list[Entry]]:
+    """The one run, and its saves of `step`, or of any, newest first."""
+    if len(runs) > 1:
+        names = ", ".join(run.id for run in runs)
+        raise _terminal.UsageError(f"There are several runs. Choose one of {names} with --run.")
+    entries = [entry for entry in reversed(runs[0].catalog.live) if entry.recoverable]
+    if chosen := [entry for entry in entries if step in (None, entry.save.step)]:
+        return runs[0], chosen
+    steps = sorted({entry.save.step for entry in entries})
+    raise _terminal.UsageError(
+        f"{'No step' if step is None else f'Step {step} is not among those that'} can be "
+        f"recovered{f': {steps}' if steps else ''}. Are all the hosts' directories given?"
+    )
+
+
+def ls(
+    directories: Directories,
+    step: Annotated[int | None, typer.Option(help="Show this step's leaves instead.")] = None,
+    run: RunId = None,
+    as_json: AsJson = False,
+) -> None:
+    """List steps, tiers and sizes, what is recoverable, and how many hosts can still be lost.
+
+    It reads manifests only. To check the data too, use `muster verify`.
+    """
+    runs = open_runs(directories, run)
+    if step is not None:
+        return _print_tree(*recoverable(runs, step), as_json)
+    reports = [_describe(found) for found in runs]
+    if as_json:
+        return _terminal.print_json(reports)
+    for report in reports:
+        _terminal.say(f"Run {report['run']}, on {report['hosts']} of the given hosts")
+        _terminal.print_table(
+            ["step", "status", "tiers", "local size", "persistent size", "hosts to spare"],
+            [
+                (
+                    *(row["step"], row["status"], ", ".join(row["tiers"])),
+                    *(
+                        _text.size(row[k]) if row[k] else None
+                        for k in ("local_bytes", "persistent_bytes")
+                    ),
+                    row["hosts_to_spare"],
+                )
+                for row in report["steps"]
+            ],
+        )
+        for problem in report["problems"]:
+            _terminal.say(f"Damage: {problem}")
+
+
+def _describe(run: Run) -> dict[str, Any]:
+    steps = [
+        {
+            "step": entry.save.step,
+            "status": run.status(entry),
+            "tiers": ["local"] * bool(entry.holders) + ["persistent"] * bool(entry.stored),
+            "local_bytes": run.local_bytes(entry),
+            "persistent_bytes": run.stored_bytes(entry),
+            "hosts_to_spare": run.spare_hosts(entry),
+        }
+        for entry in sorted(run.catalog.known, key=lambda entry: entry.save.step)
+    ]
+    return {"run": run.id, "hosts": len(run.hosts), "steps": steps, "problems": run.problems}
+
+
+def _print_tree(run: Run, entries: list[Entry], as_json: bool) -> None:
+    rows = []
+    for path, spec, value, *_ in run.leaves(entries[0]).values():
+        dtype = f"key<{spec.key_impl}>" if spec.key_impl else spec.dtype or type(value).__name__
+        shape = spec.shape[:-1] if spec.key_impl else spec.shape
+        rows.append((_leaves.dotted(path), dtype, list(shape), spec.nbytes(spec.shape)))
+    if as_json:
+        keys = ("leaf", "dtype", "shape", "bytes")
+        return _terminal.print_json([dict(zip(keys, row, strict=True)) for row in rows])
+    sized = [(*row[:3], _text.size(row[3]) if row[3] else None) for row in rows]
+    _terminal.print_table(["leaf", "dtype", "shape", "size"], sized)
+
+
+def verify(directories: Directories, run: RunId = None, as_json: AsJson = False) -> None:
+    """Check every checksum of every copy. The exit status is 1 if there is damage."""
+    runs = open_runs(directories, run)
+    entries = [(found, entry) for found in runs for entry in found.catalog.known if entry.committed]
+    damage = [{"step": None, "leaf": None, "problem": p} for found in runs for p in found.problems]
+    findings: list[dict[str, Any]] = [*damage]
+    with _terminal.progress() as progress:
+        total = sum(
+            found.local_bytes(entry) + found.stored_bytes(entry) for found, entry in entries
+        )
+        task = progress.add_task("Verifying", total=total)
+        for found, entry in entries:
+            for finding in found.verify(entry, lambda count: progress.advance(task, count)):
+                findings.append(
+                    {"step": entry.save.step, "leaf": finding.leaf, "problem": finding.problem}
+                )
+    if as_json:
+        _terminal.print_json({"saves": len(entries), "damage": findings})
+    elif findings:
+        _terminal.print_table(["step", "leaf", "problem"], [list(row.values()) for row in findings])
+    else:
+        _terminal.say(f"No damage in {len(entries)} saves.")
+    raise typer.Exit(1 if findings else 0)

@@ -1,0 +1,53 @@
+"""Tables, progress bars and errors. Users' text is never read as markup or escape codes."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import rich.console
+import rich.progress
+import rich.table
+
+from muster.runtime import _text
+
+
+class UsageError(Exception):
+    """Ends the command with one line and no traceback."""
+
+
+def console(stderr: bool = False) -> rich.console.Console:
+    options: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+    plain = rich.console.Console(stderr=stderr, **options)
+    return (
+        plain if plain.is_terminal else rich.console.Console(stderr=stderr, width=10_000, **options)
+    )
+
+
+def say(text: object, stderr: bool = False) -> None:
+    console(stderr).print(_text.printable(text), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = rich.table.Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*("-" if cell is None else _text.printable(cell) for cell in row))
+    console().print(table)
+
+
+def progress(*columns: rich.progress.ProgressColumn) -> rich.progress.Progress:
+    """Shown on standard error, and only on a terminal."""
+    errors = console(stderr=True)
+    return rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        *(columns or [rich.progress.DownloadColumn(binary_units=True)]),
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+    )

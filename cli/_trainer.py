@@ -1,0 +1,124 @@
+"""Trains a small transformer on the bytes of a text file, and survives the loss of a host.
+
+    muster run -n 4 --restarts 3 train_transformer.py --text book.txt \
+        --local '/dev/shm/run/host-{process}' --persistent checkpoints
+
+On a cluster, every host has its own /dev/shm, so `--local` needs no `{process}`.
+"""
+
+import argparse
+import functools
+import json
+import pathlib
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from muster import checkpointing, runtime
+
+CONTEXT, WIDTH, LAYERS, ROWS_PER_PROCESS = 64, 64, 2, 4
+
+State = dict[str, Any]
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        positions = self.param("positions", nn.initializers.normal(0.02), (CONTEXT, WIDTH))
+        x = nn.Embed(256, WIDTH)(tokens) + positions
+        mask = nn.make_causal_mask(tokens)
+        for _ in range(LAYERS):
+            x += nn.MultiHeadAttention(num_heads=4)(nn.LayerNorm()(x), mask=mask)
+            x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
+        return nn.Dense(256)(nn.LayerNorm()(x))
+
+
+model = Transformer()
+optimizer = optax.adamw(3e-3)
+
+
+def initial_state() -> State:
+    params = model.init(jax.random.key(0), np.zeros((1, CONTEXT), np.int32))
+    return {"params": params, "optimizer": optimizer.init(params)}
+
+
+def train_step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
+    def loss_of(params: Any) -> Any:
+        logits = model.apply(params, batch[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+
+    loss, grads = jax.value_and_grad(loss_of)(state["params"])
+    updates, optimizer_state = optimizer.update(grads, state["optimizer"], state["params"])
+    params = optax.apply_updates(state["params"], updates)
+    return {"params": params, "optimizer": optimizer_state}, loss
+
+
+def place(mesh: Mesh, leaf: Any) -> jax.ShapeDtypeStruct:
+    """Shards matrices over the fsdp axis. Everything is replicated over the replica axis."""
+    sharded = leaf.ndim > 1 and leaf.shape[0] % mesh.shape["fsdp"] == 0
+    spec = PartitionSpec("fsdp") if sharded else PartitionSpec()
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
+
+
+def next_batch(text: np.ndarray[Any, Any], offset: int, mesh: Mesh) -> tuple[jax.Array, int]:
+    """Each process reads on from its own offset."""
+    size = ROWS_PER_PROCESS * (CONTEXT + 1)
+    rows = text[(offset + np.arange(size)) % len(text)].astype(np.int32).reshape(-1, CONTEXT + 1)
+    sharding = NamedSharding(mesh, PartitionSpec(("replica", "fsdp")))
+    return jax.make_array_from_process_local_data(sharding, rows), (offset + size) % len(text)
+
+
+def report(event: str, **details: Any) -> None:
+    print(json.dumps({"event": event, **details}), flush=True)
+
+
+def train(args: argparse.Namespace) -> None:
+    runtime.initialize()
+    process, processes = jax.process_index(), jax.process_count()
+    report("started")
+    replicas = 2 if jax.device_count() % 2 == 0 else 1
+    mesh = Mesh(np.array(jax.devices()).reshape(replicas, -1), ("replica", "fsdp"))
+    target = jax.tree.map(functools.partial(place, mesh), jax.eval_shape(initial_state))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, target)
+    step_fn = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings, None))
+    text = np.fromfile(args.text, np.uint8)
+
+    local = args.local.replace("{process}", str(process))
+    with checkpointing.CheckpointManager(local, args.persistent) as manager:
+        if restored := manager.restore(target):
+            state, start, offset = (
+                restored.state,
+                restored.step + 1,
+                restored.process_state["offset"],
+            )
+            report("restored", step=restored.step, sources=restored.sources)
+        else:
+            state = jax.jit(initial_state, out_shardings=shardings)()
+            start, offset = 1, process * len(text) // processes
+        for step in range(start, args.steps + 1):
+            batch, offset = next_batch(text, offset, mesh)
+            state, loss = step_fn(state, batch)
+            manager.save(step, state, process_state={"offset": offset})
+            report("step", step=step, loss=float(loss))
+            if manager.reached_preemption(step):
+                return
+
+    if args.weights:
+        params = multihost_utils.process_allgather(state["params"], tiled=True)
+        if process == 0:
+            args.weights.write_bytes(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(params)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Train a small transformer on a text file.")
+    parser.add_argument("--text", type=pathlib.Path, required=True)
+    parser.add_argument("--local", required=True, help="this host's checkpoint directory")
+    parser.add_argument("--persistent", help="the checkpoint directory that all hosts see")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--weights", type=pathlib.Path, help="a file for the final weights")
+    train(parser.parse_args())

@@ -1,0 +1,1 @@
+../cli/_trainer.py

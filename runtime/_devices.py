@@ -1,0 +1,136 @@
+"""Waits until devices can compute."""
+
+import itertools
+import json
+import math
+import threading
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging
+
+from muster.runtime import _checks, _jax
+
+_MOST_NAMED = 16
+_calls = itertools.count()
+
+
+def slice_of(device: Any) -> int:
+    return int(getattr(device, "slice_index", 0))
+
+
+def wait_for_devices_ready(timeout: float | None = None) -> None:
+    """Returns once every device of the job has run a small computation. Every process calls it.
+
+    Raises:
+        TimeoutError: After `timeout` seconds, naming the devices that are not ready.
+    """
+    wait_for_slices(len({slice_of(device) for device in jax.devices()}), timeout=timeout)
+
+
+def wait_for_slices(
+    slice_count: int, *, poll_interval: float = 1.0, timeout: float | None = None
+) -> set[int]:
+    """Waits until `slice_count` slices are ready, and returns the indices of the ready ones.
+
+    A slice is ready when each of its devices has run a small computation. Every process calls
+    this and probes its own devices, and all get the same answer.
+
+    Args:
+        slice_count: How many slices are enough.
+        poll_interval: Seconds between two tries on a device that failed.
+        timeout: Seconds to wait, or None for no limit.
+
+    Raises:
+        TimeoutError: Names the devices that are not ready, even if a probe hangs.
+    """
+    slice_count = _checks.integer("slice_count", slice_count, 1)
+    poll_interval = _checks.seconds("poll_interval", poll_interval)
+    limit = math.inf if timeout is None else _checks.seconds("timeout", timeout)
+    devices = jax.devices()
+    slices = {slice_of(device) for device in devices}
+    if slice_count > len(slices):
+        raise ValueError(f"slice_count is {slice_count}, but the job has only {len(slices)}.")
+
+    deadline = time.monotonic() + limit
+    board = _Board()
+
+    def ready_slices(ready: set[int]) -> set[int]:
+        return slices - {slice_of(device) for device in devices if device.id not in ready}
+
+    for device in jax.local_devices():
+        threading.Thread(target=board.probe, args=(device, poll_interval), daemon=True).start()
+    try:
+        while (ready := board.settled()) is None:
+            seen = board.share()
+            if len(ready_slices(seen)) >= slice_count or time.monotonic() >= deadline:
+                board.settle(seen)
+            else:
+                board.pause(min(poll_interval, deadline - time.monotonic()))
+    finally:
+        board.finished.set()
+
+    if len(ready_slices(ready)) < slice_count:
+        late = [f"{d} (process {d.process_index})" for d in devices if d.id not in ready]
+        more = f" and {len(late) - _MOST_NAMED} more" if len(late) > _MOST_NAMED else ""
+        raise TimeoutError(
+            f"{len(ready_slices(ready))} of {slice_count} slices were ready in time. "
+            f"Not ready: {', '.join(late[:_MOST_NAMED])}{more}."
+        )
+    return ready_slices(ready)
+
+
+def _compute(device: Any) -> None:
+    if int(jax.device_put(np.int32(1), device) + 1) != 2:
+        raise RuntimeError("it computed a wrong result")
+
+
+class _Board:
+    """The ids of the ready devices. The first process to decide settles them for the job."""
+
+    def __init__(self) -> None:
+        self.finished = threading.Event()
+        self._changed = threading.Event()
+        self._own: set[int] = set()
+        self._settled: bytes | None = None
+        self._coordinator = _jax.coordinator()
+        self._key = f"muster/devices/{next(_calls)}"
+
+    def probe(self, device: Any, poll_interval: float) -> None:
+        while not self.finished.is_set():
+            try:
+                _compute(device)
+            except RuntimeError as error:
+                logging.info("%s is not ready: %s", device, error)
+                self.finished.wait(poll_interval)
+            else:
+                self._own.add(device.id)
+                self._changed.set()
+                return
+
+    def share(self) -> set[int]:
+        self._changed.clear()
+        own = self._own.copy()
+        if self._coordinator is None:
+            return own
+        key = f"{self._key}/ready"
+        self._coordinator.set(f"{key}/{self._coordinator.service_id}", json.dumps([*own]).encode())
+        return {i for ids in self._coordinator.read_all(key).values() for i in json.loads(ids)}
+
+    def pause(self, seconds: float) -> None:
+        if self._coordinator is None or len(self._own) < jax.local_device_count():
+            self._changed.wait(seconds)
+        elif not self._changed.is_set():
+            self._coordinator.get(f"{self._key}/settled", seconds)
+
+    def settle(self, ready: set[int]) -> None:
+        self._settled = json.dumps([*ready]).encode()
+        if self._coordinator is not None:
+            self._coordinator.claim(f"{self._key}/settled", self._settled)
+
+    def settled(self) -> set[int] | None:
+        if self._coordinator is not None:
+            self._settled = self._coordinator.get(f"{self._key}/settled", 0)
+        return None if self._settled is None else set(json.loads(self._settled))

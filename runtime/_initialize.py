@@ -1,0 +1,142 @@
+"""Starts JAX's distributed system, or says why not."""
+
+import dataclasses
+import glob
+import os
+import re
+from typing import Any
+
+import jax
+from absl import logging
+
+from muster.runtime import _checks, _jax, _launchers, _rendezvous, _text
+
+
+@dataclasses.dataclass(frozen=True)
+class Initialization:
+    """What `initialize` did.
+
+    Attributes:
+        started: Whether this call started JAX's distributed system.
+        reason: Why it did, or did not.
+        launcher: "muster", "torchrun", "openmpi", "mpich", "slurm", "tpu", "kubernetes" or None.
+    """
+
+    started: bool
+    reason: str
+    launcher: str | None = None
+
+
+def initialize(
+    coordinator_address: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    skip: bool | str = False,
+    **jax_kwargs: Any,
+) -> Initialization:
+    """Starts JAX's distributed system under any launcher, or does nothing when alone.
+
+    Every process calls this, before any JAX computation. Explicit arguments win over what the
+    launcher says.
+
+    Args:
+        coordinator_address: HOST:PORT where process 0 will listen.
+        num_processes: The size of the job.
+        process_id: This process's place in it.
+        skip: True, or a reason as text, leaves the distributed system alone.
+        **jax_kwargs: Passed on to `jax.distributed.initialize`.
+    """
+    if reason := _reason_to_skip(skip):
+        return _not_started(reason)
+    address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    size = None if num_processes is None else _checks.integer("num_processes", num_processes, 1)
+    rank = None if process_id is None else _checks.integer("process_id", process_id, 0)
+    launch = _detect(complete=None not in (address, size, rank))
+    if launch:
+        size, rank = size or launch.size, launch.rank if rank is None else rank
+    launcher = launch.launcher if launch else None
+    if size is not None and rank is not None and rank >= size:
+        raise ValueError(f"process_id must be below num_processes ({size}), but is {rank}.")
+    if size == 1:
+        return _not_started("the job has a single process", launcher)
+
+    if not launch and None in (address, size, rank):
+        if launcher := _left_to_jax(jax_kwargs):
+            _check_in_time()
+            jax.distributed.initialize(address, size, rank, **jax_kwargs)
+            return Initialization(True, "JAX detected the cluster", launcher)
+        if (address, size, rank) == (None, None, None):
+            return _not_started("no launcher was found, so this is a single process")
+        given = {"coordinator_address": address, "num_processes": size, "process_id": rank}
+        missing = " and ".join(name for name, value in given.items() if value is None)
+        raise ValueError(f"No launcher was found to supply {missing}. Pass it to initialize().")
+
+    _check_in_time()
+    if launch and not _jax.on_cloud_tpu() and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        jax_kwargs.setdefault("local_device_ids", _launchers.local_gpus(launch, _visible_gpus()))
+    with launch.meet() if launch and not address else _rendezvous.given(address or "") as address:
+        _connect(address.strip(), size, rank, jax_kwargs)
+    return Initialization(True, f"this is process {rank} of {size}, at {address}", launcher)
+
+
+def _reason_to_skip(skip: bool | str) -> str | None:
+    if skip:
+        return skip if isinstance(skip, str) else "skip=True was passed"
+    if jax.distributed.is_initialized():
+        return "it is already initialised"
+    if {"proxy", "pathways"} & set((_jax.option("jax_platforms") or "").split(",")):
+        return "the back end has a single controller (Pathways)"
+    return None
+
+
+def _not_started(reason: str, launcher: str | None = None) -> Initialization:
+    logging.info("Not starting JAX's distributed system: %s.", _text.printable(reason))
+    return Initialization(False, reason, launcher)
+
+
+def _detect(complete: bool) -> _launchers.Launch | None:
+    try:
+        return _launchers.detect(os.environ)
+    except ValueError:
+        if complete:  # The launcher would only have chosen the GPUs.
+            return None
+        raise
+
+
+def _left_to_jax(jax_kwargs: dict[str, Any]) -> str | None:
+    if (method := jax_kwargs.get("cluster_detection_method")) not in (None, "deactivate"):
+        return str(method)
+    if _jax.on_cloud_tpu():
+        return "tpu"
+    # JAX supports indexed Jobs. Any other pod, such as a notebook's, is alone.
+    if "KUBERNETES_SERVICE_HOST" in os.environ and "JOB_COMPLETION_INDEX" in os.environ:
+        return "kubernetes"
+    return None
+
+
+def _check_in_time() -> None:
+    if _jax.backend_started():
+        raise RuntimeError(
+            "runtime.initialize() came too late: JAX's back end has already started. Move the "
+            "call above the first use of jax.devices(), jax.numpy or jax.random, including any "
+            "in modules that are imported earlier."
+        )
+
+
+def _visible_gpus() -> int | None:
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        if name in os.environ:
+            return len([gpu for gpu in os.environ[name].split(",") if gpu.strip()])
+    return len(glob.glob("/dev/nvidia[0-9]*")) or None
+
+
+def _connect(address: str, size: int | None, rank: int | None, jax_kwargs: dict[str, Any]) -> None:
+    if not re.fullmatch(r"\S+:\d{1,5}", address):
+        raise ValueError(f"The coordinator's address must be HOST:PORT, but is {address!r}.")
+    jax_kwargs.setdefault("cluster_detection_method", "deactivate")
+    loopback = address.startswith((f"{_rendezvous.LOOPBACK}:", "localhost:"))
+    if loopback and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
+        # The service has no password, and JAX would offer it on every interface.
+        jax_kwargs.setdefault("coordinator_bind_address", address)
+    jax.distributed.initialize(address, size, rank, **jax_kwargs)

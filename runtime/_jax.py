@@ -1,0 +1,144 @@
+"""The only file that touches private JAX."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import array, cloud_tpu_init, core, distributed, xla_bridge
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax
+
+ServiceError = jax.errors.JaxRuntimeError
+PlainArray: Any = array.ArrayImpl  # Testing for it is far faster than `isinstance(x, jax.Array)`.
+
+_LONGEST_WAIT_MS = 2**40  # 35 years; the service takes no infinity.
+
+
+class Coordinator:
+    """One process's connection to JAX's coordination service."""
+
+    def __init__(self, client: Any, service_id: int, size: int, address: str) -> None:
+        self._client = client
+        self.service_id = service_id
+        self.size = size
+        self.address = address
+
+    def set(self, key: str, value: bytes) -> None:
+        self._client.key_value_set_bytes(key, value, allow_overwrite=True)
+
+    def claim(self, key: str, value: bytes) -> bool:
+        """Sets a key unless it is set already. Exactly one caller gets True."""
+        try:
+            self._client.key_value_set_bytes(key, value)
+        except ServiceError as error:
+            if str(error).startswith("ALREADY_EXISTS"):
+                return False
+            raise
+        return True
+
+    def get(self, key: str, timeout: float) -> bytes | None:
+        """Waits for a key, and returns None if it does not appear in time."""
+        try:
+            if timeout <= 0:
+                return bytes(self._client.key_value_try_get_bytes(key))
+            return bytes(self._client.blocking_key_value_get_bytes(key, _milliseconds(timeout)))
+        except ServiceError as error:
+            if str(error).startswith(("DEADLINE_EXCEEDED", "NOT_FOUND")):
+                return None
+            raise
+
+    def read_all(self, directory: str) -> dict[str, bytes]:
+        """An atomic view of everything under `directory`, by relative key."""
+        entries = self._client.key_value_dir_get_bytes(directory)
+        return {key[len(directory) + 1 :]: value for key, value in entries}
+
+    def increment(self, key: str) -> int:
+        return int(self._client.key_value_increment(key, 1))
+
+    def delete(self, key: str) -> None:
+        """Deletes a key and everything under it."""
+        self._client.key_value_delete(key)
+
+    def barrier(self, name: str, timeout: float, service_ids: Sequence[int] | None) -> bool:
+        """The service's own barrier. All callers get the same answer, however late."""
+        try:
+            self._client.wait_at_barrier(name, _milliseconds(timeout), service_ids)
+        except ServiceError:
+            return False
+        return True
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(min(seconds * 1000, _LONGEST_WAIT_MS))
+
+
+def coordinator() -> Coordinator | None:
+    """The connection of this process, or None without a distributed runtime."""
+    client = distributed.global_state.client
+    return None if client is None else _wrap(client)
+
+
+@functools.lru_cache(maxsize=1)
+def _wrap(client: Any) -> Coordinator:
+    state = distributed.global_state
+    return Coordinator(
+        client, state.process_id, state.num_processes, state.coordinator_address or ""
+    )
+
+
+def is_connected() -> bool:
+    """Whether another thread's `jax.distributed.initialize` has got past connecting."""
+    state = distributed.global_state
+    return state.client is not None and (has_preemption_service() or backend_started())
+
+
+def has_preemption_service() -> bool:
+    return distributed.global_state.preemption_sync_manager is not None
+
+
+def backend_started() -> bool:
+    # Not `backends_are_initialized`: it takes a lock that is held while peers are awaited.
+    return xla_bridge._default_backend is not None
+
+
+def may_use_tpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def on_cloud_tpu() -> bool:
+    return bool(cloud_tpu_init.running_in_cloud_tpu_vm)
+
+
+def option(name: str) -> Any:
+    """The value of one of JAX's options, or None if this release lacks it."""
+    return getattr(jax.config, name, None)
+
+
+def assemble(
+    shape: tuple[int, ...],
+    dtype: Any,
+    weak_type: bool,
+    sharding: jax.sharding.Sharding,
+    devices: Sequence[Any],
+    shards: Sequence[Any],
+    committed: bool,
+) -> jax.Array:
+    """Builds an array from one NumPy shard per local device.
+
+    A third of the cost of `jax.make_array_from_callback`, and the one way to keep a weak type.
+    """
+    aval = core.ShapedArray(shape, dtype, weak_type=weak_type)
+    aval = core.update_aval_with_sharding(aval, sharding)
+    result: jax.Array = pxla.batched_device_put(
+        aval, sharding, list(shards), list(devices), committed
+    )
+    return result
+
+
+def simulate(address: str, size: int) -> tuple[Any, list[Any]]:
+    """A real service and `size` unconnected clients in this process, to test at scale."""
+    service = _jax.get_distributed_runtime_service(address, size)
+    return service, [_jax.get_distributed_runtime_client(address, i) for i in range(size)]

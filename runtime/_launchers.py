@@ -1,0 +1,189 @@
+"""Reads what each launcher says about a job from its environment variables."""
+
+import dataclasses
+import functools
+import importlib.util
+import re
+import zlib
+from collections.abc import Callable, Mapping
+
+from muster.runtime import _rendezvous
+from muster.runtime._rendezvous import Meeting
+
+Environment = Mapping[str, str]
+
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # The batch script, and salloc's own shell.
+_EXPLICIT_REMEDY = (
+    "Set JAX_COORDINATOR_ADDRESS to HOST:PORT of process 0, or pass coordinator_address"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """This process's place in a job."""
+
+    launcher: str
+    size: int
+    rank: int
+    local_size: int | None
+    local_rank: int | None
+    meet: Callable[[], Meeting]
+    owns_visible_gpus: bool = False
+
+
+def detect(environ: Environment) -> Launch | None:
+    """The innermost launcher wins: `muster run` or torchrun may sit under mpirun, under Slurm."""
+    readers = (_muster, _torchrun, _open_mpi, _mpich, _slurm, _torch_style)
+    return next(filter(None, (read(environ) for read in readers)), None)
+
+
+def local_gpus(launch: Launch, visible: int | None) -> list[int] | None:
+    """Which of the `visible` GPUs this process takes. None means all of them."""
+    if launch.local_rank is None or launch.local_size == 1 or launch.owns_visible_gpus:
+        return None
+    if visible is None:
+        return [launch.local_rank]
+    sharers = launch.local_size or visible
+    if visible <= 1 or visible < sharers:
+        return None  # Each process was given its own, or they must share.
+    each = visible // sharers
+    return list(range(launch.local_rank * each, (launch.local_rank + 1) * each))
+
+
+def _text(environ: Environment, name: str) -> str:
+    if value := environ.get(name, "").strip():
+        return value
+    raise ValueError(
+        f"{name} is not set, but the launcher's other variables are. Set it, or unset the others."
+    )
+
+
+def _number(environ: Environment, name: str, low: int = 0, high: int = 2**32) -> int:
+    value = _text(environ, name)
+    if not value.isdecimal() or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, but is {value!r}.")
+    return int(value)
+
+
+def _place(environ: Environment, size: str, rank: str) -> tuple[int, int]:
+    count = _number(environ, size, low=1)
+    return count, _number(environ, rank, high=count - 1)
+
+
+def _muster(environ: Environment) -> Launch | None:
+    names = ("MUSTER_NUM_PROCESSES", "MUSTER_PROCESS_ID", "MUSTER_COORDINATOR_ADDRESS")
+    if not any(name in environ for name in names):
+        return None
+    size, rank = _place(environ, *names[:2])
+    address = _text(environ, names[2])
+    return Launch("muster", size, rank, size, rank, lambda: _rendezvous.given(address))
+
+
+def _torchrun(environ: Environment) -> Launch | None:
+    return _torch_style(environ) if "TORCHELASTIC_RUN_ID" in environ else None
+
+
+def _torch_style(environ: Environment) -> Launch | None:
+    if "RANK" not in environ and "WORLD_SIZE" not in environ:
+        return None
+    size, rank = _place(environ, "WORLD_SIZE", "RANK")
+    local_size = _number(environ, "LOCAL_WORLD_SIZE", 1) if "LOCAL_WORLD_SIZE" in environ else None
+    local_rank = _number(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else None
+
+    def meet() -> Meeting:
+        host, port = _text(environ, "MASTER_ADDR"), _number(environ, "MASTER_PORT", 1, 65535)
+        if environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            return _rendezvous.fixed(host, port, rank)
+        # torchrun's own store listens on MASTER_PORT.
+        if local_size == size:
+            attempt = environ.get("TORCHELASTIC_RESTART_COUNT")
+            return _rendezvous.on_this_machine(f"torchrun {port} {attempt}", rank)
+        return _rendezvous.fixed(host, port + 1, rank)
+
+    return Launch("torchrun", size, rank, local_size, local_rank, meet)
+
+
+def _open_mpi(environ: Environment) -> Launch | None:
+    if "OMPI_COMM_WORLD_SIZE" not in environ and "OMPI_COMM_WORLD_RANK" not in environ:
+        return None
+    size, rank = _place(environ, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
+    local_size, local_rank = _place(
+        environ, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"
+    )
+
+    def meet() -> Meeting:
+        job = f"openmpi {_text(environ, 'PMIX_NAMESPACE')}"
+        if local_size == size:
+            return _rendezvous.on_this_machine(f"{job} {environ.get('PMIX_SERVER_URI2')}", rank)
+        if "MASTER_ADDR" in environ:
+            return _rendezvous.fixed(_text(environ, "MASTER_ADDR"), _port(environ, job), rank)
+        # Version 4 names mpirun's host. Rank 0 fails, and ends the job, if it runs elsewhere.
+        uri = environ.get("OMPI_MCA_orte_hnp_uri", "")
+        if match := re.search(r"tcp://([^,:]+)|tcp6://\[([^,\]]+)", uri):
+            return _rendezvous.fixed(match[1] or match[2], _port(environ, job), rank)
+        if importlib.util.find_spec("mpi4py"):
+            return _rendezvous.through_mpi4py(rank)
+        raise RuntimeError(
+            "Open MPI 5 does not tell ranks on other nodes where rank 0 runs. "
+            f"{_EXPLICIT_REMEDY}, or install mpi4py."
+        )
+
+    return Launch("openmpi", size, rank, local_size, local_rank, meet)
+
+
+def _mpich(environ: Environment) -> Launch | None:
+    # Slurm sets PMI_RANK too, but only MPICH's own launcher sets these.
+    if "MPI_LOCALRANKID" not in environ and "MPI_LOCALNRANKS" not in environ:
+        return None
+    size, rank = _place(environ, "PMI_SIZE", "PMI_RANK")
+    local_size, local_rank = _place(environ, "MPI_LOCALNRANKS", "MPI_LOCALRANKID")
+
+    def meet() -> Meeting:
+        return _rendezvous.through_pmi(_number(environ, "PMI_FD"), rank, local_size == size)
+
+    return Launch("mpich", size, rank, local_size, local_rank, meet)
+
+
+def _slurm(environ: Environment) -> Launch | None:
+    # An allocation sets SLURM_NTASKS and SLURM_PROCID too, but only srun starts a step.
+    if "SLURM_STEP_ID" not in environ or _text(environ, "SLURM_STEP_ID").startswith("-"):
+        return None
+    step = _number(environ, "SLURM_STEP_ID")
+    if step >= _FIRST_SPECIAL_SLURM_STEP:
+        return None
+    size, rank = _place(environ, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID")
+    tasks = _tasks_per_node(environ)
+    local_size = tasks[_number(environ, "SLURM_NODEID", high=len(tasks) - 1)]
+    job = f"slurm {_text(environ, 'SLURM_JOB_ID')}.{step} {environ.get('SLURM_SRUN_COMM_PORT')}"
+    meet = functools.partial(_rendezvous.on_this_machine, job, rank)
+    if len(tasks) > 1:
+        host = _first_host(_text(environ, "SLURM_STEP_NODELIST"))
+        meet = functools.partial(_rendezvous.fixed, host, _port(environ, job), rank)
+    bound = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
+    return Launch("slurm", size, rank, local_size, _number(environ, "SLURM_LOCALID"), meet, bound)
+
+
+def _tasks_per_node(environ: Environment) -> list[int]:
+    """Expands '2(x3),1' to [2, 2, 2, 1]."""
+    value = _text(environ, "SLURM_STEP_TASKS_PER_NODE")
+    counts: list[int] = []
+    for term in value.split(","):
+        if not (match := re.fullmatch(r"(\d+)(?:\(x(\d{1,6})\))?", term)):
+            raise ValueError(
+                f"SLURM_STEP_TASKS_PER_NODE must look like '2(x3),1', but is {value!r}."
+            )
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
+
+
+def _first_host(nodes: str) -> str:
+    """The first name in a host list such as 'rack[1-2]n[03,07-09],spare'."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def _port(environ: Environment, job: str) -> int:
+    """A port that every node can work out alone, above the range that Linux hands out."""
+    for name in ("JAX_COORDINATOR_PORT", "MASTER_PORT"):
+        if name in environ:
+            return _number(environ, name, 1, 65535)
+    return 61000 + zlib.crc32(job.encode()) % 4536

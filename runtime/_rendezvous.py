@@ -1,0 +1,111 @@
+"""The ways in which a job's processes learn the coordinator's address.
+
+Each is a context manager that yields HOST:PORT, and stays open while the processes connect.
+"""
+
+import contextlib
+import hashlib
+import os
+import pathlib
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+
+Meeting = contextlib.AbstractContextManager[str]
+
+LOOPBACK = "127.0.0.1"
+_PATIENCE = 300.0  # JAX's default for connecting.
+
+
+def given(address: str) -> Meeting:
+    return contextlib.nullcontext(address)
+
+
+@contextlib.contextmanager
+def reserve(host: str) -> Iterator[str]:
+    """Holds a free port. gRPC can still bind it, because it too sets SO_REUSEPORT."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder.bind((LOOPBACK if host == LOOPBACK else "", 0))
+        yield f"{host}:{holder.getsockname()[1]}"
+
+
+def fixed(host: str, port: int, rank: int) -> Meeting:
+    """An address that every process works out alone. Process 0 checks that it can serve it."""
+    host = host.strip("[]")
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    if rank == 0:
+        try:
+            family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            socket.create_server(where, family=family).close()
+        except OSError as error:
+            raise RuntimeError(
+                f"Process 0 cannot listen on {address}, where the others will look for it: "
+                f"{error}. Set JAX_COORDINATOR_ADDRESS to process 0's host and a free port."
+            ) from error
+    return given(address)
+
+
+@contextlib.contextmanager
+def on_this_machine(job: str, rank: int) -> Iterator[str]:
+    """Process 0 picks a free port, and leaves it in a link that is named after the job."""
+    digest = hashlib.sha256(job.encode()).hexdigest()[:32]
+    link = pathlib.Path(tempfile.gettempdir(), f"muster-{os.getuid()}-{digest}")
+    if rank == 0:
+        with reserve(LOOPBACK) as address:
+            link.unlink(missing_ok=True)
+            link.symlink_to(address)
+            try:
+                yield address
+            finally:
+                link.unlink()
+        return
+    deadline = time.monotonic() + _PATIENCE
+    while not (link.is_symlink() and link.lstat().st_uid == os.getuid()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"Process 0 did not leave its address at {link} within {_PATIENCE:g} s. "
+                "Give all processes the same TMPDIR, or set JAX_COORDINATOR_ADDRESS."
+            )
+        time.sleep(0.01)
+    yield os.readlink(link)
+
+
+@contextlib.contextmanager
+def through_pmi(descriptor: int, rank: int, one_node: bool) -> Iterator[str]:
+    """Uses the key-value store of MPICH's launcher, in version 1 of the PMI wire protocol.
+
+    It sends neither `init` nor `finalize`, which leaves those to a later MPI_Init.
+    """
+    with contextlib.ExitStack() as stack:
+        connection = stack.enter_context(socket.socket(fileno=os.dup(descriptor)))
+        replies = stack.enter_context(connection.makefile())
+
+        def ask(request: str) -> dict[str, str]:
+            connection.sendall(f"cmd={request}\n".encode())
+            line = replies.readline()
+            reply = dict(word.partition("=")[::2] for word in line.split())
+            if not reply or reply.get("rc", "0") != "0":
+                raise RuntimeError(
+                    f"MPICH's launcher answered {request!r} with {line!r}. "
+                    "Set JAX_COORDINATOR_ADDRESS to HOST:PORT of process 0."
+                )
+            return reply
+
+        key = f"kvsname={ask('get_my_kvsname')['kvsname']} key=muster-coordinator"
+        if rank == 0:
+            address = stack.enter_context(reserve(LOOPBACK if one_node else socket.gethostname()))
+            ask(f"put {key} value={address}")
+        ask("barrier_in")
+        yield ask(f"get {key}")["value"]
+
+
+@contextlib.contextmanager
+def through_mpi4py(rank: int) -> Iterator[str]:
+    from mpi4py import MPI
+
+    with reserve(socket.gethostname()) if rank == 0 else given("") as address:
+        buffer = bytearray(address.ljust(300).encode())  # `bcast` would pickle.
+        MPI.COMM_WORLD.Bcast(buffer, root=0)
+        yield buffer.decode().strip()

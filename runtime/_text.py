@@ -1,0 +1,38 @@
+"""Wording that many messages share."""
+
+import itertools
+from collections.abc import Iterable
+
+_MOST_RANGES = 8
+
+
+def printable(text: object) -> str:
+    """Spells out control characters, so that users' text cannot steer a terminal or forge a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def exception(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive numbers."""
+    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    return [(run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs)]
+
+
+def processes(indices: Iterable[int]) -> str:
+    """'process 3' or 'processes 0-5, 9', short however many there are."""
+    indices = list(indices)
+    words = [f"{a}" if a == b else f"{a}-{b}" for a, b in spans(indices)]
+    if len(words) > _MOST_RANGES:
+        words[_MOST_RANGES:] = [f"... ({len(indices)} in all)"]
+    return f"{'process' if len(indices) == 1 else 'processes'} {', '.join(words)}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
