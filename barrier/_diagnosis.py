@@ -58,6 +58,8 @@ def describe(whereabouts: Mapping[int, Whereabouts]) -> str:
         groups.values(),
         key=lambda group: (whereabouts[group[0]].state not in ("raised", "silent"), len(group)),
     )
+    if len(ordered) > _MOST_GROUPS:
+        ordered.insert(_MOST_GROUPS - 1, ordered.pop())  # And so must the crowd.
     lines = [_line(group, whereabouts) for group in ordered[:_MOST_GROUPS]]
     if rest := [process for group in ordered[_MOST_GROUPS:] for process in group]:
         lines.append(f"{_text.processes(rest)}: elsewhere, see the exception's .whereabouts")

@@ -43,7 +43,7 @@ def demo(
         pathlib.Path | None,
         typer.Argument(help="A text file to train on. By default, Python's own help topics."),
     ] = None,
-    steps: Annotated[int, typer.Option(min=20, help="How many steps to train for.")] = 80,
+    steps: Annotated[int, typer.Option(min=20, help="How many steps to train for.")] = 60,
     figure: Annotated[
         pathlib.Path | None, typer.Option(help="Draw the run into this PNG, SVG or PDF file.")
     ] = None,
@@ -116,6 +116,8 @@ def _train(
         str(root / run / "weights"),
     ]
     environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    # The model is tiny, so most of the time would otherwise go into compiling it.
+    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     environment |= _spawn.compilation_cache(root / "cache")
     attempt, log = Attempt(), collections.deque[str](maxlen=30)
     progress = _terminal.progress(rich.progress.MofNCompleteColumn())
@@ -150,7 +152,7 @@ def _print_recovery(before: Attempt, after: Attempt) -> None:
         raise _terminal.UsageError("The restarted run found no checkpoint.")
     reached, resumed = max(event["step"] for event in before.of("step")), restores[0]["step"]
     _terminal.say(
-        f"\nSteps lost: {max(0, reached - resumed)} (reached {reached}, restored {resumed})."
+        f"Steps lost: {max(0, reached - resumed)} (reached {reached}, restored {resumed})."
     )
     tiers = ["local", "peer", "persistent"]
     _terminal.print_table(

@@ -32,10 +32,12 @@ class Transformer(nn.Module):
         positions = self.param("positions", nn.initializers.normal(0.02), (CONTEXT, WIDTH))
         x = nn.Embed(256, WIDTH)(tokens) + positions
         mask = nn.make_causal_mask(tokens)
+        dense = functools.partial(nn.Dense, use_bias=False)
+        norm = functools.partial(nn.RMSNorm, use_scale=False)
         for _ in range(LAYERS):
-            x += nn.MultiHeadAttention(num_heads=4)(nn.LayerNorm()(x), mask=mask)
-            x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
-        return nn.Dense(256)(nn.LayerNorm()(x))
+            x += nn.MultiHeadAttention(num_heads=4, use_bias=False)(norm()(x), mask=mask)
+            x += dense(WIDTH)(nn.gelu(dense(4 * WIDTH)(norm()(x))))
+        return dense(256)(norm()(x))
 
 
 model = Transformer()
@@ -43,16 +45,17 @@ optimizer = optax.adamw(3e-3)
 
 
 def initial_state() -> State:
-    params = model.init(jax.random.key(0), np.zeros((1, CONTEXT), np.int32))
+    params = model.init(jax.random.key(0, impl="unsafe_rbg"), np.zeros((1, CONTEXT), np.int32))
     return {"params": params, "optimizer": optimizer.init(params)}
 
 
-def train_step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
+def train_step(mesh: Mesh, state: State, batch: jax.Array) -> tuple[State, jax.Array]:
     def loss_of(params: Any) -> Any:
         logits = model.apply(params, batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
-    loss, grads = jax.value_and_grad(loss_of)(state["params"])
+    gathered = jax.lax.with_sharding_constraint(state["params"], NamedSharding(mesh, PartitionSpec()))
+    loss, grads = jax.value_and_grad(loss_of)(gathered)
     updates, optimizer_state = optimizer.update(grads, state["optimizer"], state["params"])
     params = optax.apply_updates(state["params"], updates)
     return {"params": params, "optimizer": optimizer_state}, loss
@@ -85,7 +88,7 @@ def train(args: argparse.Namespace) -> None:
     mesh = Mesh(np.array(jax.devices()).reshape(replicas, -1), ("replica", "fsdp"))
     target = jax.tree.map(functools.partial(place, mesh), jax.eval_shape(initial_state))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, target)
-    step_fn = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings, None))
+    step_fn = jax.jit(functools.partial(train_step, mesh), donate_argnums=0, out_shardings=(shardings, None))
     text = np.fromfile(args.text, np.uint8)
 
     local = args.local.replace("{process}", str(process))

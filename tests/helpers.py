@@ -1,0 +1,79 @@
+"""What tests of several packages share."""
+
+import contextlib
+import logging
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+from muster.runtime import _spawn
+
+ROOT = pathlib.Path(__file__).parent.parent
+MUSTER = [sys.executable, "-m", "muster.cli"]
+ONE_DEVICE = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+
+
+def until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+@contextlib.contextmanager
+def logs(level=logging.WARNING):
+    """The messages that Muster logs meanwhile, from any thread."""
+    messages = []
+    handler = logging.Handler(level)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("absl")
+    before = logger.level
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)
+
+
+def write_script(directory, source):
+    path = directory / "script.py"
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def command(*arguments, timeout=180, **environment):
+    return subprocess.run(
+        [*map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        stdin=subprocess.DEVNULL,
+        env={**os.environ, **ONE_DEVICE, **environment},
+    )
+
+
+def run_to_the_end(script, processes, *arguments, timeout=90, **environment):
+    """Lets every process end by itself, unlike a launcher. Returns each one's status and output."""
+    lines = [[] for _ in range(processes)]
+    with _spawn.LocalJob(
+        [str(script), *map(str, arguments)],
+        processes,
+        lambda process, line: lines[process].append(line),
+        {**ONE_DEVICE, **environment},
+    ) as job:
+        statuses = [child.wait(timeout) for child in job._children]
+    return statuses, ["\n".join(own) for own in lines]
+
+
+def need(available, what):
+    """Skips visibly where something is missing, but fails in CI, which installs everything."""
+    if not available:
+        (pytest.fail if os.environ.get("MUSTER_REQUIRE_ALL") else pytest.skip)(f"needs {what}")
