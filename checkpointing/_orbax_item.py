@@ -40,15 +40,21 @@ def stored_dtype(name: str) -> np.dtype[Any] | None:
     return np.dtype(np.uint8) if dtype.itemsize == 1 else None
 
 
+def _factor(size: int) -> int:
+    """The smallest, or 0 if there is no small one."""
+    return next((f for f in range(2, min(size, 1024) + 1) if size % f == 0), 0)
+
+
 def chunk_shape(shard: Shape, itemsize: int, limit: int) -> list[int]:
     """A shape that divides the shard, so that no two processes write to one chunk."""
     chunk = [max(size, 1) for size in shard]
-    while math.prod(chunk) * itemsize > limit and max(chunk) > 1:
-        size = max(chunk)
-        factor = next((f for f in range(2, math.isqrt(size) + 1) if size % f == 0), size)
-        if factor > 1024 and math.prod(chunk) // factor * itemsize < limit / 1024:
-            break  # A large prime: one big chunk is better than a flood of tiny ones.
-        chunk[chunk.index(size)] //= factor
+    while math.prod(chunk) * itemsize > limit:
+        # A large prime stays whole: one big chunk is better than a flood of tiny ones.
+        cuts = [(size, axis, _factor(size)) for axis, size in enumerate(chunk) if _factor(size)]
+        if not cuts:
+            break
+        _, axis, factor = max(cuts)
+        chunk[axis] //= factor
     return chunk
 
 

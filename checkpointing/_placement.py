@@ -111,7 +111,8 @@ class _Spreader:
             for bundle in order:
                 replicas, size = bundles[bundle]
                 if chosen := keepers[bundle]:
-                    keeper = self._next(chosen, preferred[bundle] if preferred else replicas, load)
+                    near = preferred[bundle] if preferred else replicas
+                    keeper = self._next(chosen, near, load, size)
                 else:
                     keeper = int(replicas[load[replicas].argmin()])
                 chosen.append(keeper)
@@ -124,7 +125,7 @@ class _Spreader:
             for chosen, (replicas, _) in zip(keepers, bundles, strict=True)
         ]
 
-    def _next(self, chosen: list[int], preferred: Any, load: Any) -> int:
+    def _next(self, chosen: list[int], preferred: Any, load: Any, size: int) -> int:
         """The farthest from `chosen`; then one that has the data; then the least loaded."""
         nearness = np.zeros(len(load), np.int8)
         for level, weight in ((self._machines, 2), (self._slices, 4), (self._hosts, 8)):
@@ -134,7 +135,8 @@ class _Spreader:
             nearness += shares * np.int8(weight)
         nearness[preferred] -= 1
         candidates = np.flatnonzero(nearness == nearness.min())
-        candidates = candidates[load[candidates] == load[candidates].min()]
-        # Going round a ring keeps the last bundles from finding only their own host unloaded.
+        # Going round a ring keeps the last bundles from finding only their own host unloaded, so
+        # a small difference in load must not break it.
+        candidates = candidates[load[candidates] <= load[candidates].min() + size // 2]
         distance = (self._ring[candidates] - self._ring[chosen[-1]]) % len(load)
         return int(candidates[distance.argmin()])

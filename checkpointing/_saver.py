@@ -127,12 +127,17 @@ class Saver:
             draft.error, draft.refused = error, not isinstance(error, OSError | MemoryError)
         self._idle.clear()
         _threads.start(functools.partial(self._finish, draft, upload), "save")
+        if draft.refused and isinstance(draft.error, Exception):
+            self.wait()  # If any other process has accepted the step, this one must count it too.
+        if self.error or not draft.refused:
+            self.stats.append(stats)
+            self.ledger.accepted = step
+            self.ledger.last_due = step if upload else self.ledger.last_due
         if draft.error and draft.refused:
+            if not self._job.options.enable_async_checkpointing:
+                self.settle()
+                self.error = None  # The others raise it from this same call.
             raise draft.error
-        self.stats.append(stats)
-        self.ledger.accepted = step
-        if upload:
-            self.ledger.last_due = step
 
     def _snapshot(self, draft: Draft, state: Any, process_state: Any, metadata: Any) -> None:
         job, stats = self._job, draft.stats

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +15,11 @@ from etils import epath
 from muster.checkpointing._errors import Damage, Unreachable
 
 _DRIVERS = {"gs": "gcs", "s3": "s3"}
-# What tensorstore says when it has reached the data, and found it absent or wrong.
-_PROVEN = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
+# What tensorstore says when it has reached the data, and found it absent or undecodable. It has
+# only ValueError, and gives a bad request the same code as bad data.
+_PROVEN = re.compile(r"^(NOT_FOUND|DATA_LOSS|OUT_OF_RANGE)|Error decoding|(?i:zstd)|; at byte \d")
+_SYSTEM_ERROR = re.compile(r"os_error_code='(?!2')")  # Any but ENOENT.
+_ANNOTATIONS = re.compile(r" \[[a-z_ ]+=.*", re.DOTALL)
 
 
 def normalise(directory: str | os.PathLike[str]) -> str:
@@ -58,10 +62,9 @@ class Store:
         except (Damage, Unreachable):
             raise
         except Exception as error:
-            text = str(error).partition(" [")[0] or type(error).__name__
-            # It also reports a file that it may not open, or a full disk, under these codes.
-            system = "OS error" in str(error) and "ENOENT" not in str(error)
-            proven = isinstance(error, ValueError) and text.startswith(_PROVEN) and not system
+            text = _ANNOTATIONS.sub("", str(error)) or type(error).__name__
+            said = re.sub(r'"[^"]*"', "", text)  # Without the paths, which are the user's text.
+            proven = _PROVEN.search(said) and not _SYSTEM_ERROR.search(str(error))
             raise (Damage if proven else Unreachable)(f"{self.url(path)}: {text}") from error
 
     def wait(self, future: Any) -> Any:
@@ -103,7 +106,7 @@ class Store:
             try:
                 if not self.is_remote:
                     return sorted(e.name for e in os.scandir(self.url(path)) if e.is_dir())
-                entries = self._filesystem().ls(self.url(path), detail=True)
+                entries = self._filesystem().ls(self.url(path), detail=True, timeout=self.timeout)
             except FileNotFoundError:
                 return []
         names = (entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory")

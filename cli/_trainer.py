@@ -54,7 +54,9 @@ def train_step(mesh: Mesh, state: State, batch: jax.Array) -> tuple[State, jax.A
         logits = model.apply(params, batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
-    gathered = jax.lax.with_sharding_constraint(state["params"], NamedSharding(mesh, PartitionSpec()))
+    gathered = jax.lax.with_sharding_constraint(
+        state["params"], NamedSharding(mesh, PartitionSpec())
+    )
     loss, grads = jax.value_and_grad(loss_of)(gathered)
     updates, optimizer_state = optimizer.update(grads, state["optimizer"], state["params"])
     params = optax.apply_updates(state["params"], updates)
@@ -88,7 +90,9 @@ def train(args: argparse.Namespace) -> None:
     mesh = Mesh(np.array(jax.devices()).reshape(replicas, -1), ("replica", "fsdp"))
     target = jax.tree.map(functools.partial(place, mesh), jax.eval_shape(initial_state))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, target)
-    step_fn = jax.jit(functools.partial(train_step, mesh), donate_argnums=0, out_shardings=(shardings, None))
+    step_fn = jax.jit(
+        functools.partial(train_step, mesh), donate_argnums=0, out_shardings=(shardings, None)
+    )
     text = np.fromfile(args.text, np.uint8)
 
     local = args.local.replace("{process}", str(process))

@@ -64,6 +64,7 @@ def run(
         ProcessFailure: As soon as any process fails.
         Killed: A `Kill` fault has fired.
     """
+    __tracebackhide__ = True
     size, devices, timeout = check_shape(processes, devices_per_process, timeout)
     if beyond := [fault for fault in faults if fault.process >= size]:
         raise ValueError(f"{beyond[0]} names a process that a job of {size} does not have.")
@@ -138,6 +139,7 @@ class _Pool:
             print(f"[{process}] {line}")
 
     def call(self, request: bytes, timeout: float, faults: Sequence[Fault]) -> list[Any]:
+        __tracebackhide__ = True
         deadline = time.monotonic() + timeout
         for lines, connection in zip(self._lines, self._connections, strict=True):
             lines.clear()
@@ -175,6 +177,7 @@ class _Pool:
         raise self._failure(death.process, f"did not finish: {death}.")
 
     def _raise_for(self, replies: dict[int, dict[str, Any]]) -> None:
+        __tracebackhide__ = True
         errors = {process: reply for process, reply in replies.items() if "error" in reply}
         skips = [reply["skip"] for reply in replies.values() if "skip" in reply]
         # A wait that failed because of another process is not the cause.

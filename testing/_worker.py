@@ -15,6 +15,8 @@ from absl import flags
 from muster import barrier, runtime
 from muster.testing import _faults, _isolation, _messages, _processes
 
+_HERE = os.path.dirname(__file__)
+
 
 def _answer(request: dict[str, Any], injector: _faults.Injector) -> dict[str, Any]:
     sys.path[:] = request["path"]
@@ -30,8 +32,13 @@ def _failure(error: BaseException) -> dict[str, Any]:
     if isinstance(error, unittest.SkipTest) or type(error).__name__ == "Skipped":
         return {"skip": str(error)}
     causes = (error, error.__cause__)
+    frames = error.__traceback__
+    while (
+        frames and frames.tb_next and os.path.dirname(frames.tb_frame.f_code.co_filename) == _HERE
+    ):
+        frames = frames.tb_next
     return {
-        "error": "".join(traceback.format_exception(error)),
+        "error": "".join(traceback.format_exception(type(error), error, frames)),
         "secondary": any(isinstance(cause, barrier.BarrierError) for cause in causes),
     }
 

@@ -2,6 +2,12 @@ import os
 
 # Before JAX is imported. Tests in this process get four devices to shard over.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+# No cloud client may look for a metadata server. These get a mock where a test needs one.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], "127.0.0.1:9"),
+)
 
 import pytest
 

@@ -161,4 +161,6 @@ def test_the_message_stays_short_for_a_thousand_processes():
     message = _diagnosis.describe(places)
     assert len(message) < 1500 and "\x1b" not in message
     assert "process 999 (node-999) does not answer" in message
-    assert "processes 0-899 (node-0, node-1, node-2, 897 more hosts) are not at a barrier" in message
+    assert (
+        "processes 0-899 (node-0, node-1, node-2, 897 more hosts) are not at a barrier" in message
+    )

@@ -21,7 +21,18 @@ class Metrics:
 
 @on_two
 def test_values_arrive_as_they_were_sent():
-    plain = [None, True, 2**80, -0.0, "é\n\0", b"\xff\n", (1, [2]), {1: "a", "1": {}}, Pair(1, 2), []]
+    plain = [
+        None,
+        True,
+        2**80,
+        -0.0,
+        "é\n\0",
+        b"\xff\n",
+        (1, [2]),
+        {1: "a", "1": {}},
+        Pair(1, 2),
+        [],
+    ]
     assert repr(barrier.broadcast(plain if jax.process_index() else None, source=1)) == repr(plain)
     arrays = {
         "bf16": jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3),

@@ -41,7 +41,9 @@ def test_an_uncaught_exception_or_an_exit_ends_the_others_waits(tmp_path):
         processes=3,
     )
     assert statuses == [0, 1, 0]
-    assert "BarrierError raised" in outputs[0] and "raised ValueError: the loss is NaN" in outputs[0]
+    assert (
+        "BarrierError raised" in outputs[0] and "raised ValueError: the loss is NaN" in outputs[0]
+    )
     assert "BarrierError exited" in outputs[0]
 
 

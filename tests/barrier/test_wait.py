@@ -218,7 +218,9 @@ def test_different_texts_never_collide():
         return "".join(rng.choices(parts, k=rng.randrange(3)))
 
     names = {
-        _naming.Name(tuple(text() for _ in range(rng.randrange(3))), text(), rng.random() < 0.5, None)
+        _naming.Name(
+            tuple(text() for _ in range(rng.randrange(3))), text(), rng.random() < 0.5, None
+        )
         for _ in range(5000)
     }
     assert len({name.key() for name in names}) == len(names)
@@ -253,7 +255,9 @@ def test_a_thread_joins_a_scope_through_its_context():
     with barrier.scope("joined"):
         first = barrier.unique_name("x")
         run = contextvars.copy_context().run
-        thread = threading.Thread(target=run, args=(lambda: names.append(barrier.unique_name("x")),))
+        thread = threading.Thread(
+            target=run, args=(lambda: names.append(barrier.unique_name("x")),)
+        )
     thread.start()
     thread.join(10)
     assert names == [first[:-1] + "2"]

@@ -1,0 +1,126 @@
+"""What is on disk. `fixtures/format-N` holds a checkpoint of each released format version.
+
+A fixture is never written again. For a new version, run `python -m tests.checkpointing.test_format`.
+"""
+
+import json
+import os
+import pathlib
+import random
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from muster import testing
+from muster.checkpointing import CheckpointError, _records
+from tests.checkpointing import scenario as s
+from tests.helpers import logs
+
+FIXTURES = pathlib.Path(__file__).with_name("fixtures")
+
+
+def fixture_state(step):
+    extras = {"key": jax.random.key(step), "own": np.full(2, jax.process_index()), "name": "é"}
+    return s.state(step) | extras | {"half": jnp.full(2, step, jnp.bfloat16), "none": None}
+
+
+def write_fixture(root):
+    """Step 2 is persistent, step 4 is local, and a rollback has abandoned step 5."""
+    for steps in ([1, 2, 3, 5], [4]):
+        with s.crashing(root, every=2 if len(steps) > 1 else 1000) as manager:
+            if len(steps) == 1:
+                manager.restore(fixture_state(0), step=3)
+            for step in steps:
+                manager.save(
+                    step,
+                    fixture_state(step),
+                    process_state=s.position(step),
+                    custom_metadata=[step],
+                )
+
+
+@pytest.mark.compat
+@testing.multiprocess(processes=2)
+@pytest.mark.parametrize("version", range(1, _records.FORMAT + 1))
+def test_every_released_format_opens_whole(tmp_path, version):
+    root = tmp_path / "copy"
+    s.once(shutil.copytree, FIXTURES / f"format-{version}", root)
+    for hosts, step in (([0, 1], 4), ([1, 7], 4), ([8, 9], 2)):
+        with s.crashing(root, hosts=hosts) as manager:
+            restored = manager.restore(fixture_state(0))
+        assert (restored.step, restored.custom_metadata) == (step, [step])
+        assert restored.process_state == s.position(step)
+        s.assert_same(restored.state, fixture_state(step))
+
+
+def rewrite(path, change):
+    record = json.loads(path.read_bytes())["record"]
+    change(record)
+    path.write_bytes(_records.encode(record))
+
+
+def contents(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "pattern", ["host-0/*/slot-*.json", "store/muster-run.json", "store/*/muster/metadata"]
+)
+def test_a_format_from_the_future_is_refused_and_left_alone(tmp_path, pattern):
+    s.train(tmp_path, [0])
+    rewrite(next(tmp_path.glob(pattern)), lambda record: record.update(format=99))
+    before = contents(tmp_path)
+    with pytest.raises(CheckpointError, match=r"format version 99.*reads up to 1. Upgrade"):
+        s.manager(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_manifest_cannot_name_a_path_and_links_are_not_followed(tmp_path):
+    s.train(tmp_path, [1, 2, 3], keep=3)
+    manifests = sorted(s.host(tmp_path).rglob("slot-*.json"))
+    rewrite(manifests[2], lambda record: record["bundles"]["0"].update(file="../../secret"))
+    outside = tmp_path / "outside"
+    manifests[1].with_suffix(".own").rename(outside)
+    manifests[1].with_suffix(".own").symlink_to(outside)
+    before = outside.read_bytes()
+    with s.manager(tmp_path) as manager:
+        s.check(manager, 1)
+        s.save(manager, range(2, 8))
+    assert outside.read_bytes() == before
+
+
+def test_a_huge_manifest_is_not_read(tmp_path):
+    s.train(tmp_path, [1, 2])
+    os.truncate(sorted(s.host(tmp_path).rglob("slot-*.json"))[1], 2**40)
+    with logs() as messages:
+        s.recover(tmp_path, 1)
+    assert any("over the limit of 256.0 MiB" in message for message in messages)
+
+
+@pytest.mark.compat
+def test_no_damage_to_any_file_of_either_tier_yields_wrong_bytes(tmp_path):
+    original, rng, fallbacks = tmp_path / "original", random.Random(0), 0
+    with s.crashing(original, every=1) as manager:
+        for step in (1, 2):
+            manager.save(step, fixture_state(step), force=True)
+    files = [*(original / "store" / "2").rglob("*"), *s.host(original).rglob("slot-0-1.*")]
+    for number, (file, how) in enumerate((f, h) for f in files if f.is_file() for h in range(3)):
+        root = shutil.copytree(original, tmp_path / str(number))
+        path, data = root / file.relative_to(original), bytearray(file.read_bytes())
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        path.unlink() if how == 0 else path.write_bytes(
+            data if how == 1 else data[: len(data) // 2]
+        )
+        shutil.rmtree(s.host(root) if "store" in file.parts else root / "store" / "2")
+        with s.crashing(root) as manager:
+            restored = manager.restore(fixture_state(0))
+        s.assert_same(restored.state, fixture_state(restored.step))
+        fallbacks += restored.step == 1
+    assert fallbacks >= 15
+
+
+if __name__ == "__main__":
+    testing.run(write_fixture, FIXTURES / f"format-{_records.FORMAT}")

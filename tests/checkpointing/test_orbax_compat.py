@@ -1,0 +1,183 @@
+"""One script, written for Orbax's emergency manager, runs on both libraries."""
+
+import importlib
+import json
+from unittest import mock
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from muster import barrier, testing
+from muster.checkpointing import _orbax_item, _store, orbax_compat
+from tests.checkpointing import scenario as s
+
+pytestmark = pytest.mark.compat
+
+ORBAX = "orbax.checkpoint.experimental.emergency.checkpoint_manager"
+MUSTER = "muster.checkpointing.orbax_compat"
+
+
+def arrays(step, replicas=2):
+    return {name: leaf for name, leaf in s.state(step, replicas).items() if name != "step"}
+
+
+def script(library, root, local, last, replicas=2):
+    """Resumes, and trains up to step `last`. The arguments are those of MaxText and axlearn."""
+    emergency = importlib.import_module(library)
+    if not ocp.multihost.is_runtime_to_distributed_ids_initialized():
+        ocp.multihost.initialize_runtime_to_distributed_ids()
+        ocp.multihost.initialize_distributed_to_device_ids()
+    state = arrays(0, replicas)
+    abstract = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
+    s.host(root / local).mkdir(parents=True, exist_ok=True)
+    manager = emergency.CheckpointManager(
+        s.host(root / local),
+        root / "store",
+        global_mesh=state["rows"].sharding.mesh,
+        abstract_state=abstract,
+        options=emergency.CheckpointManagerOptions(
+            local=emergency.LocalCheckpointOptions(save_interval_steps=2, max_to_keep=2),
+            persistent=emergency.PersistentCheckpointOptions(save_interval_steps=4, max_to_keep=5),
+            replica_axis_index=0,
+            async_options=emergency.checkpoint_manager.AsyncOptions(timeout_secs=100),
+            step_name_format=ocp.step.standard_name_format(
+                step_prefix="step", step_format_fixed_length=8
+            ),
+            cleanup_tmp_directories=True,
+        ),
+        logger=None,
+    )
+    resumed = manager.latest_step()
+    if resumed is not None:
+        args = ocp.args.Composite(state=ocp.args.PyTreeRestore(item=abstract, partial_restore=True))
+        s.assert_same(manager.restore(resumed, args=args).state, arrays(resumed, replicas))
+    saved = []
+    for step in range(0 if resumed is None else resumed + 1, last + 1):
+        state = arrays(step, replicas)
+        save_args = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=2**20), state)
+        item = ocp.args.PyTreeSave(state, save_args=save_args, ocdbt_target_data_file_size=2**21)
+        assert not manager.reached_preemption(step)
+        saved += [step] * manager.save(step, args=ocp.args.Composite(state=item))
+        manager.wait_until_finished()
+        manager.check_for_errors()
+        barrier.wait()
+    primary = manager.in_primary_slice
+    manager.close()
+    barrier.wait()
+    items = {path.name for path in (root / "store").glob("step_*/*") if path.is_dir()} - {"muster"}
+    steps = sorted(path.name for path in manager.directory.glob("step_*"))
+    return {"resumed": resumed, "saved": saved, "primary": primary, "items": items, "steps": steps}
+
+
+def test_one_script_gives_the_same_on_both_and_each_goes_on_from_the_other(tmp_path):
+    with testing.reuse_processes():  # Orbax's barrier names cannot be used twice in a job.
+
+        def run(library, name, local, last):
+            return testing.run(
+                script, library, tmp_path / name, local, last, processes=2, devices_per_process=2
+            )
+
+        theirs, ours = run(ORBAX, "one", "a", 4), run(MUSTER, "two", "a", 4)
+        assert ours == theirs
+        assert (ours[0]["saved"], ours[0]["items"]) == ([0, 2, 4], {"default"})
+        assert run(MUSTER, "one", "a", 8)[0]["resumed"] == 4
+    with testing.reuse_processes():
+        assert run(ORBAX, "one", "b", 12)[0]["resumed"] == 8
+        assert run(MUSTER, "one", "a", 12)[0]["resumed"] == 12
+
+
+def test_with_one_replica_the_item_is_state_on_both(tmp_path):
+    with mock.patch.object(ocp.multihost, "is_runtime_to_distributed_ids_initialized"):
+        assert script(MUSTER, tmp_path, "a", 4, replicas=1)["items"] == {"state"}
+        assert script(ORBAX, tmp_path, "b", 8, replicas=1) | {"steps": None} == {
+            "resumed": 4,
+            "saved": [8],
+            "primary": True,
+            "items": {"state"},
+            "steps": None,
+        }
+        assert script(MUSTER, tmp_path, "a", 8, replicas=1)["resumed"] == 8
+
+
+def manager(root, **arguments):
+    local = orbax_compat.LocalCheckpointOptions(save_interval_steps=1, max_to_keep=2)
+    arguments.setdefault("options", orbax_compat.CheckpointManagerOptions(local=local))
+    state = arrays(0)
+    return orbax_compat.CheckpointManager(
+        s.host(root), root / "store", state["rows"].sharding.mesh, state, **arguments
+    )
+
+
+def test_latest_step_will_restore_with_its_dataset_even_after_damage(tmp_path):
+    def both(step):
+        return ocp.args.Composite(
+            state=ocp.args.StandardSave(arrays(step)), dataset=ocp.args.JsonSave({"at": step})
+        )
+
+    with (
+        pytest.raises(s.Crash),
+        manager(tmp_path, persistent_non_replicated_directory=tmp_path / "data") as first,
+    ):
+        for step in range(8):
+            first.save(step, both(step))
+        assert not first.save(3, both(3))
+        first.wait_until_finished()
+        raise s.Crash
+    assert len(list((tmp_path / "data").iterdir())) <= 5
+    testing.damage_file(s.host(tmp_path))
+    with manager(tmp_path, persistent_non_replicated_directory=tmp_path / "data") as second:
+        assert second.latest_step() == 6
+        restored = second.restore(6, ocp.args.Composite(dataset=ocp.args.JsonRestore()))
+        s.assert_same(restored.state, arrays(6))
+        assert restored.dataset == {"at": 6}
+        assert second.save(7, both(70))
+        assert second.restore(None, ocp.args.Composite(dataset=ocp.args.JsonRestore())).dataset == {
+            "at": 70
+        }
+
+
+def test_chunk_byte_size_shapes_the_stored_chunks(tmp_path):
+    save_args = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=64), arrays(0))
+    with manager(tmp_path) as opened:
+        opened.save(
+            0, ocp.args.Composite(state=ocp.args.PyTreeSave(arrays(0), save_args=save_args))
+        )
+    (rows,) = _orbax_item.Item(_store.Store(str(tmp_path / "store"), 60), "0/default").open(
+        ["rows"]
+    )
+    assert 4 * np.prod(rows.chunk_layout.read_chunk.shape) <= 64
+    assert json.loads((tmp_path / "store/0/default/_METADATA").read_text())["use_ocdbt"]
+
+
+def test_what_cannot_be_honoured_raises(tmp_path):
+    options = orbax_compat.CheckpointManagerOptions
+    for arguments, name in [
+        (
+            {"options": options(local=orbax_compat.LocalCheckpointOptions(read_only=True))},
+            "read_only",
+        ),
+        (
+            {"options": options(async_options=ocp.AsyncOptions(post_finalization_callback=print))},
+            "callback",
+        ),
+        ({"metadata": {"a": 1}}, "metadata"),
+    ]:
+        with pytest.raises(NotImplementedError, match=name):
+            manager(tmp_path, **arguments)
+    with manager(tmp_path) as opened:
+        with pytest.raises(FileNotFoundError):
+            opened.restore(None)
+        casts = jax.tree.map(lambda _: ocp.SaveArgs(dtype=np.float16), arrays(0))
+        with pytest.raises(NotImplementedError, match="dtype"):
+            opened.save(
+                0, ocp.args.Composite(state=ocp.args.PyTreeSave(arrays(0), save_args=casts))
+            )
+        with pytest.raises(NotImplementedError, match="extra"):
+            opened.save(
+                0,
+                ocp.args.Composite(
+                    state=ocp.args.PyTreeSave(arrays(0)), extra=ocp.args.JsonSave({})
+                ),
+            )
