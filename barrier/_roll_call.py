@@ -13,7 +13,7 @@ from typing import Any
 
 from absl import logging
 
-from muster.barrier import _diagnosis, _divergence
+from muster.barrier import _diagnosis, _divergence, _threads
 from muster.barrier._errors import BarrierError, BarrierTimeout, Whereabouts
 from muster.barrier._meeting import Meeting
 from muster.barrier._presence import Presence, Status, Waiting
@@ -145,6 +145,8 @@ class RollCall:
         tick = 0.02
         next_probe = meeting.elapsed + _FIRST_PROBE + len(self._members) / 250
         next_log = FIRST_LOG
+        if isinstance(meeting.thread, _threads.Background):  # An upload is expected to take long.
+            next_log = min(max(FIRST_LOG, meeting.timeout / 30), 300)
         while not (verdict := self._verdict(min(tick, deadline - meeting.elapsed))):
             if meeting.elapsed >= deadline:
                 return None

@@ -165,7 +165,7 @@ class PersistentTier:
                 self.files.delete(name)
         if self.files.is_remote:
             self._delete(self.name(step))
-            self.files.write(f"{self.name(step)}/{OWN_ITEM}/started", b"")
+            self.files.write(f"{self.name(step)}/{OWN_ITEM}/started", b"Started by Muster.\n")
         return self.scratch_name(step, attempt)
 
     def scratch_name(self, step: int, attempt: str) -> str:

@@ -84,13 +84,15 @@ class Store:
 
     def files(self, path: str) -> set[str]:
         """Everything below a directory."""
+        filesystem, root = self._filesystem()
+        prefix = posixpath.join(root, path, "")
         with self.errors(path):
-            keys = self.wait(self.wait(ts.KvStore.open(self.spec(path))).list())
-        return {key.decode() for key in keys}
+            names = filesystem.find(prefix, timeout=self.timeout)
+        return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
 
     def size(self, path: str) -> int:
         with self.errors(path):
-            return int(self._filesystem().du(self.url(path)))
+            return int(self._filesystem()[0].du(self.url(path)))
 
     def write(self, path: str, data: bytes) -> None:
         """Atomic and durable."""
@@ -98,15 +100,16 @@ class Store:
             self.wait(self._files().write(path, data))
 
     def _filesystem(self) -> Any:
+        """The fsspec file system, and the root as it spells it."""
         # Not epath: its listings are cached, and so would miss what tensorstore has written.
-        return fsspec.core.url_to_fs(self.root, use_listings_cache=False)[0]
+        return fsspec.core.url_to_fs(self.root, use_listings_cache=False)
 
     def directories(self, path: str = "") -> list[str]:
         with self.errors(path):
             try:
                 if not self.is_remote:
                     return sorted(e.name for e in os.scandir(self.url(path)) if e.is_dir())
-                entries = self._filesystem().ls(self.url(path), detail=True, timeout=self.timeout)
+                entries = self._filesystem()[0].ls(self.url(path), detail=True, timeout=self.timeout)
             except FileNotFoundError:
                 return []
         names = (entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory")
@@ -119,8 +122,9 @@ class Store:
     def delete(self, path: str) -> None:
         with self.errors(path):
             if self.is_remote:
-                files = self.wait(ts.KvStore.open(self.spec(path)))
-                self.wait(files.delete_range(ts.KvStore.KeyRange()))
+                files = self._files()
+                for future in [files.write(f"{path}/{name}", None) for name in self.files(path)]:
+                    self.wait(future)
             elif os.path.islink(self.url(path)):
                 os.unlink(self.url(path))
             elif os.path.exists(self.url(path)):

@@ -10,6 +10,7 @@ import urllib.request
 
 import jax
 import pytest
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import create_server
 from moto.server import ThreadedMotoServer
 
@@ -55,6 +56,14 @@ class Relay:
         self.listener.close()
 
 
+def download_with_generation(request, response, storage, download=objects.download):
+    """The emulator leaves out a header that GCS sends and tensorstore needs."""
+    download(request, response, storage)
+    if response.status < 300:
+        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        response["x-goog-generation"] = str(found["generation"])
+
+
 @pytest.fixture(params=["s3", "gs"])
 def bucket(request, tmp_path, monkeypatch):
     with _rendezvous.reserve("127.0.0.1") as address:
@@ -62,6 +71,7 @@ def bucket(request, tmp_path, monkeypatch):
     if request.param == "s3":
         server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
     else:
+        monkeypatch.setattr(objects, "download", download_with_generation)
         server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
     server.start()
     relay = Relay(port, tmp_path)

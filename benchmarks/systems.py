@@ -1,0 +1,105 @@
+"""Muster, Orbax's managers and the floor, behind one interface."""
+
+import importlib
+
+import jax
+import numpy as np
+import xxhash
+
+from muster import checkpointing
+
+NEVER = 10**9
+
+
+class Muster:
+    def __init__(self, local, store, target, every=NEVER, **local_options):
+        options = checkpointing.CheckpointManagerOptions(
+            local=checkpointing.LocalCheckpointOptions(**local_options),
+            persistent=checkpointing.PersistentCheckpointOptions(save_interval_steps=every),
+        )
+        self.manager = checkpointing.CheckpointManager(local, store, options=options)
+        self.target = target
+        self.save, self.wait = self.manager.save, self.manager.wait_until_finished
+
+    def restore(self):
+        restored = self.manager.restore(self.target)
+        return restored.step, restored.state
+
+
+class Orbax:
+    """What its three managers have in common."""
+
+    def __init__(self, local, store, target, every=NEVER):
+        self.ocp = ocp = importlib.import_module("orbax.checkpoint")
+        ocp.multihost.initialize_runtime_to_distributed_ids()
+        ocp.multihost.initialize_distributed_to_device_ids()
+        for directory in (local, store):
+            directory.mkdir(parents=True, exist_ok=True)
+        self.target, self.composite = target, ocp.args.Composite
+        self.manager = self.open(local, store, next(iter(target.values())).sharding.mesh, every)
+        self.wait = self.manager.wait_until_finished
+
+    def save(self, step, state):
+        return self.manager.save(step, args=self.composite(state=self.ocp.args.PyTreeSave(state)))
+
+    def restore(self):
+        step = self.manager.latest_step()
+        restore_args = self.ocp.checkpoint_utils.construct_restore_args(self.target)
+        args = self.composite(state=self.ocp.args.PyTreeRestore(self.target, restore_args=restore_args))
+        return step, self.manager.restore(step, args=args).state
+
+
+class Emergency(Orbax):
+    def open(self, local, store, mesh, every):
+        from orbax.checkpoint.experimental.emergency import checkpoint_manager as emergency
+
+        options = emergency.CheckpointManagerOptions(
+            local=emergency.LocalCheckpointOptions(save_interval_steps=1, max_to_keep=2),
+            persistent=emergency.PersistentCheckpointOptions(should_save_fn=lambda step, _: step % every == 0),
+        )
+        return emergency.CheckpointManager(local, store, mesh, self.target, options=options)
+
+
+class P2p(Orbax):
+    def open(self, local, store, mesh, every):
+        from orbax.checkpoint.experimental.emergency.p2p import args, checkpoint_manager, options
+
+        self.composite = args.Composite
+        settings = options.CheckpointManagerOptions(
+            local=options.LocalCheckpointOptions(save_interval_steps=1, max_to_keep=2),
+            persistent=options.PersistentCheckpointOptions(save_interval_steps=every),
+        )
+        store = None if every == NEVER else store
+        return checkpoint_manager.CheckpointManager(mesh, self.target, local, store, options=settings)
+
+
+class Plain(Orbax):
+    def open(self, local, store, mesh, every):
+        options = self.ocp.CheckpointManagerOptions(max_to_keep=2, enable_background_delete=True)
+        handler = self.ocp.PyTreeCheckpointHandler(use_compression=False)
+        return self.ocp.CheckpointManager(store, options=options, item_handlers={"state": handler})
+
+
+class Floor:
+    """One copy into reused memory, and a checksum."""
+
+    restore = None
+
+    def __init__(self, local, store, target):
+        self.buffers = [np.zeros(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(target)]
+
+    def save(self, step, state):
+        for buffer, leaf in zip(self.buffers, jax.tree.leaves(state), strict=True):
+            buffer[...] = leaf.addressable_data(0)
+            xxhash.xxh3_64_digest(buffer)
+
+    def wait(self):
+        pass
+
+
+SYSTEMS = {"Muster": Muster, "Orbax emergency": Emergency, "Orbax p2p": P2p, "Orbax plain": Plain, "floor": Floor}
+
+
+def open_system(name, root, target, host=None, **options):
+    local = root / f"host-{jax.process_index() if host is None else host}"
+    return SYSTEMS[name](local, root / "store", target, **options)
