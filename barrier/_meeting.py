@@ -19,6 +19,8 @@ class Channel:
         self.key = name.key()
         self.label = name.text if name.explicit else site.line
         self.members: Sequence[int] = name.members or range(size)
+        # Seconds in which members that are all present can be expected to get a request through.
+        self.patience = 0.25 + len(self.members) / 250
         self.count = 0
         self.queue: collections.deque[Meeting] = collections.deque()
         # The service's barrier that all members have agreed to reuse, and the count it is good for.
@@ -43,7 +45,7 @@ class Meeting:
     blocking: bool
     body: Callable[["Meeting"], Any]
     finish: Callable[["Meeting"], None]
-    started: float = dataclasses.field(default_factory=time.monotonic)
+    started: float
     on_roll: bool = False  # Whether the roll call holds this arrival.
     result: Any = None
     error: BaseException | None = None

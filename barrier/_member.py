@@ -12,6 +12,7 @@ fresh id after a failure, and why a name that is used once leaves nothing behind
 import collections
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -74,7 +75,8 @@ class Member:
                     name=channel.label,
                 )
             channel.count += 1
-            meeting = Meeting(channel, channel.count, site, timeout, thread, blocking, body, finish)
+            count, now = channel.count, time.monotonic()
+            meeting = Meeting(channel, count, site, timeout, thread, blocking, body, finish, now)
             channel.queue.append(meeting)
             self._open[meeting] = None
             first = len(channel.queue) == 1
@@ -93,7 +95,7 @@ class Member:
         meeting = self.enter(name, site, timeout, body, lambda _: done.release(), blocking=True)
         try:
             # A signal that lands just before the lock blocks is only seen at the next wake-up.
-            while not done.acquire(timeout=0.5):
+            while not done.acquire(True, 0.5):
                 pass
         finally:
             meeting.blocking = False
@@ -133,7 +135,7 @@ class Member:
             return
         native = channel.native if channel.native_count == meeting.count else None
         channel.native = None
-        patience = min(meeting.timeout, _roll_call.patience(len(channel.members)))
+        patience = min(meeting.timeout, channel.patience)
         if native and store.barrier(native, patience, channel.service_ids):
             channel.native_proven = True
         else:

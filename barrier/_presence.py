@@ -21,6 +21,7 @@ from muster.barrier._naming import Scope
 from muster.runtime import _jax, _text
 
 _FRAMES = 3
+_MANY = 32  # From here on, one large request is cheaper than one for each process.
 _PATIENCE = 2.0  # Seconds after which a process counts as not answering.
 _LONGEST_REASON = 500
 
@@ -117,10 +118,13 @@ class Presence:
             self._store.delete(f"muster/status/{process}")
         self.tell(waiting, "")
         deadline = time.monotonic() + _PATIENCE
+        early = self._store.read_all("muster/status") if len(waiting) > _MANY else {}
         answers = {}
         for process in sorted(waiting):
             key = f"muster/status/{process}"
-            if answer := self._store.get(key, deadline - time.monotonic()):
+            if answer := early.get(str(process)) or self._store.get(
+                key, deadline - time.monotonic()
+            ):
                 answers[process] = json.loads(answer)
         return answers
 

@@ -6,7 +6,6 @@ wait has passed. The first keeps watch: it logs who is missing and fails a hopel
 The last to leave deletes the roll.
 """
 
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,14 +19,9 @@ from muster.barrier._presence import Presence, Status, Waiting
 from muster.runtime import _jax, _text
 
 FIRST_LOG = 10.0  # Seconds until a wait first logs who is missing. The interval then doubles.
-_FIRST_PROBE, _LONGEST_PROBE_GAP = 1.0, 4.0
+_FIRST_PROBE, _LONGEST_PROBE_GAP = 0.75, 4.0
 _JUDGE_PATIENCE = 10.0  # Seconds for another member's verdict or report, in case it has died.
 _PASSED = b"passed"
-
-
-def patience(members: int) -> float:
-    """Seconds in which members that are all present can be expected to get a request through."""
-    return 0.25 + members / 250
 
 
 def fail(
@@ -54,18 +48,18 @@ def _roll(key: str) -> str:
 
 def _pack(whereabouts: Mapping[int, Whereabouts]) -> list[Any]:
     """Says each distinct place once, since every member reads this."""
-    groups: dict[Whereabouts, list[Any]] = {}
+    groups: dict[tuple[Any, ...], list[Any]] = {}
     for process, place in whereabouts.items():
-        shared = dataclasses.replace(place, host=None, seconds=None)
+        shared = place.state, place.detail, place.barrier, place.frames
         seconds = None if place.seconds is None else round(place.seconds, 1)
         groups.setdefault(shared, []).append((process, place.host, seconds))
-    return [(dataclasses.astuple(place), members) for place, members in groups.items()]
+    return list(groups.items())
 
 
 def _unpack(report: list[Any]) -> dict[int, Whereabouts]:
     return {
         process: Whereabouts(state, host, detail, barrier, seconds, tuple(frames))
-        for (state, _, detail, barrier, _, frames), members in report
+        for (state, detail, barrier, frames), members in report
         for process, host, seconds in members
     }
 
@@ -89,7 +83,7 @@ class RollCall:
     def await_verdict(self) -> None:
         # Members that left the fast path together need a moment to sign.
         meeting = self._meeting
-        deadline = max(meeting.timeout, meeting.elapsed + patience(len(self._members)))
+        deadline = max(meeting.timeout, meeting.elapsed + meeting.channel.patience)
         if self._position == 1:
             verdict = self._watch(deadline)
         else:
@@ -143,7 +137,7 @@ class RollCall:
     def _watch(self, deadline: float) -> bytes | None:
         meeting = self._meeting
         tick = 0.02
-        next_probe = meeting.elapsed + _FIRST_PROBE + len(self._members) / 250
+        next_probe = meeting.elapsed + _FIRST_PROBE + meeting.channel.patience
         next_log = FIRST_LOG
         if isinstance(meeting.thread, _threads.Background):  # An upload is expected to take long.
             next_log = min(max(FIRST_LOG, meeting.timeout / 30), 300)
@@ -153,6 +147,8 @@ class RollCall:
             tick = min(2 * tick, 0.5)
             if self._fail_if_deserted() or meeting.elapsed < min(next_probe, next_log):
                 continue
+            if deadline - meeting.elapsed < meeting.channel.patience:
+                continue  # A probe would only delay the verdict.
             whereabouts = self._probe()
             gap = min(meeting.elapsed, _LONGEST_PROBE_GAP) + len(whereabouts) / 100
             next_probe = meeting.elapsed + gap

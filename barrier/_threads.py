@@ -10,6 +10,7 @@ _MOST_IDLE = 4
 
 _users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _users_lock = threading.Lock()
+_noted = threading.local()
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 
 
@@ -49,7 +50,11 @@ def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
 
 
 def note_use(thread: threading.Thread) -> None:
-    if thread is not threading.main_thread() and not isinstance(thread, Background):
+    """Each thread calls this for itself."""
+    if not hasattr(_noted, "already"):
+        _noted.already = True
+        if thread is threading.main_thread() or isinstance(thread, Background):
+            return
         with _users_lock:
             _users.add(thread)
 

@@ -68,17 +68,30 @@ def measure_saves(name, root, shapes, replicas):
     lost, cpu = saving - trainer.loop(max(steps, 10))
     commit = statistics.median(save_to_commit() for _ in range(min(steps, 9)))
     barrier.wait()
-    result = {"lost": float(lost), "cpu": float(cpu), "commit": commit, "first": first, "step": trainer.step}
+    result = {
+        "lost": float(lost),
+        "cpu": float(cpu),
+        "commit": commit,
+        "first": first,
+        "step": trainer.step,
+    }
+    if name == "floor":
+        system.leave()
     if name == "Muster":
         recent = system.manager.save_stats()[-9:]
-        result |= {phase: statistics.median(s.seconds[phase] for s in recent) for phase in recent[0].seconds}
+        result |= {
+            phase: statistics.median(s.seconds[phase] for s in recent)
+            for phase in recent[0].seconds
+        }
     return result
 
 
 def measure_restore(name, root, shapes, replicas, step):
     system = open_system(name, root, common.abstract(shapes, replicas))
     seconds, (found, state) = timed(system.restore)
-    assert found == step and common.is_step(state, step), f"{name} restored wrong values"
+    assert name == "floor" or (found == step and common.is_step(state, step)), (
+        f"{name} restored wrong values"
+    )
     barrier.wait()
     return seconds
 
@@ -87,27 +100,41 @@ def measure(name, shapes, replicas=2, wipe=False, restores=3):
     with common.ram_directory() as root:
         result = common.worst(common.launch(measure_saves, name, root, shapes, replicas))
         samples = []
-        for _ in range(restores if SYSTEMS[name].restore else 0):
+        for _ in range(restores):
             if wipe:
                 testing.wipe_host(root / "host-1")
-            samples.append(max(common.launch(measure_restore, name, root, shapes, replicas, result["step"])))
+            samples.append(
+                max(common.launch(measure_restore, name, root, shapes, replicas, result["step"]))
+            )
         return result | {"restore": statistics.median(samples) if samples else None}
 
 
 def compare(states, plot):
     results = {}
     for title in states:
-        own = results[title] = {name: measure(name, STATES[title]) for name in SYSTEMS}
+        restores = 3 if title in TARGETS else 1
+        own = results[title] = {n: measure(n, STATES[title], restores=restores) for n in SYSTEMS}
         columns = ("lost", "commit", "restore", "cpu", "first")
         rows = [[name, *(ms(result[column]) for column in columns)] for name, result in own.items()]
         muster, rivals = own["Muster"], [own["Orbax emergency"], own["Orbax p2p"]]
-        ratios = [times(min(rival[column] for rival in rivals) / muster[column]) for column in columns]
+        ratios = [
+            times(min(rival[column] for rival in rivals) / muster[column]) for column in columns
+        ]
         rows.append(["Muster, times better than the better emergency manager", *ratios])
         if title in TARGETS:
             rows.append(["target", *(f"{target}x" for target in TARGETS[title]), "", ""])
-        headers = ["ms", "training time lost", "save to commit", "restore", "CPU per save", "first save"]
+        headers = [
+            "ms",
+            "training time lost",
+            "save to commit",
+            "restore",
+            "CPU per save",
+            "first save",
+        ]
         common.print_table(title, headers, rows)
-        print(f"\nMuster's time lost is {times(muster['lost'] / own['floor']['lost'])} the floor's.")
+        print(
+            f"\nMuster's time lost is {times(muster['lost'] / own['floor']['lost'])} the floor's."
+        )
         phases = [name for name in muster if name not in (*columns, "step")]
         print("Its phases, in ms:", ", ".join(f"{name} {ms(muster[name])}" for name in phases))
     if plot:
@@ -121,7 +148,9 @@ def draw(results, path):
     panels = figure.subplots(1, len(results), sharey=True, sharex=True, squeeze=False)[0]
     for axes, (title, own) in zip(panels, results.items(), strict=True):
         lost = [1e3 * result["lost"] for result in own.values()]
-        bars = axes.barh(list(own), lost, color=["#1f6fb4" if name == "Muster" else "#b0b0b0" for name in own])
+        bars = axes.barh(
+            list(own), lost, color=["#1f6fb4" if name == "Muster" else "#b0b0b0" for name in own]
+        )
         axes.bar_label(bars, [f"{value:,.0f}" for value in lost], padding=3)
         axes.set(title=title, xscale="log", xlim=(1, 1e5), ylim=(len(own) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
@@ -138,7 +167,9 @@ def bare_socket(size, both_ways):
     data, reused = np.ones(size, np.uint8), np.ones(size, np.uint8)
 
     def transfer():
-        sender = threading.Thread(target=connection.sendall, args=(data[: size * (both_ways or not me)],))
+        sender = threading.Thread(
+            target=connection.sendall, args=(data[: size * (both_ways or not me)],)
+        )
         sender.start()
         if both_ways or me:
             fresh.append(reused if both_ways else np.empty(size, np.uint8))
@@ -163,7 +194,9 @@ def partners():
             ("restore of a wiped host", result["restore"], one_way),
         ]
     ]
-    common.print_table("Pure FSDP, 512 MiB a process", ["ms", "Muster", "bare socket", "ratio"], rows)
+    common.print_table(
+        "Pure FSDP, 512 MiB a process", ["ms", "Muster", "bare socket", "ratio"], rows
+    )
 
 
 def measure_budget(root, shapes, idles):

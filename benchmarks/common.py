@@ -38,7 +38,9 @@ def abstract(shapes, replicas):
     devices = mesh(replicas)
     sharding = NamedSharding(devices, PartitionSpec("fsdp"))
     return {
-        f"leaf{i}": jax.ShapeDtypeStruct((rows * devices.shape["fsdp"], *rest), np.float32, sharding=sharding)
+        f"leaf{i}": jax.ShapeDtypeStruct(
+            (rows * devices.shape["fsdp"], *rest), np.float32, sharding=sharding
+        )
         for i, (rows, *rest) in enumerate(shapes)
     }
 
@@ -46,13 +48,17 @@ def abstract(shapes, replicas):
 def pattern(shape, index, step):
     """Whole numbers, so that adding one at each step is exact, but as random as weights."""
     size = [len(range(*part.indices(n))) for part, n in zip(index, shape, strict=True)]
-    noise = np.random.default_rng(index[0].start or 0).integers(2**23, size=min(math.prod(size), 1 << 20))
+    noise = np.random.default_rng(index[0].start or 0).integers(
+        2**23, size=min(math.prod(size), 1 << 20)
+    )
     return np.resize((noise + step).astype(np.float32), size)
 
 
 def make(target, step=0):
     return {
-        name: jax.make_array_from_callback(x.shape, x.sharding, lambda i, x=x: pattern(x.shape, i, step))
+        name: jax.make_array_from_callback(
+            x.shape, x.sharding, lambda i, x=x: pattern(x.shape, i, step)
+        )
         for name, x in target.items()
     }
 
@@ -93,7 +99,9 @@ def ram_directory():
 
 
 def print_machine():
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, jax {jax.__version__}")
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, jax {jax.__version__}"
+    )
 
 
 def print_table(title, headers, rows):

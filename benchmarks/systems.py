@@ -45,7 +45,9 @@ class Orbax:
     def restore(self):
         step = self.manager.latest_step()
         restore_args = self.ocp.checkpoint_utils.construct_restore_args(self.target)
-        args = self.composite(state=self.ocp.args.PyTreeRestore(self.target, restore_args=restore_args))
+        args = self.composite(
+            state=self.ocp.args.PyTreeRestore(self.target, restore_args=restore_args)
+        )
         return step, self.manager.restore(step, args=args).state
 
 
@@ -55,7 +57,9 @@ class Emergency(Orbax):
 
         options = emergency.CheckpointManagerOptions(
             local=emergency.LocalCheckpointOptions(save_interval_steps=1, max_to_keep=2),
-            persistent=emergency.PersistentCheckpointOptions(should_save_fn=lambda step, _: step % every == 0),
+            persistent=emergency.PersistentCheckpointOptions(
+                should_save_fn=lambda step, _: step % every == 0
+            ),
         )
         return emergency.CheckpointManager(local, store, mesh, self.target, options=options)
 
@@ -70,7 +74,9 @@ class P2p(Orbax):
             persistent=options.PersistentCheckpointOptions(save_interval_steps=every),
         )
         store = None if every == NEVER else store
-        return checkpoint_manager.CheckpointManager(mesh, self.target, local, store, options=settings)
+        return checkpoint_manager.CheckpointManager(
+            mesh, self.target, local, store, options=settings
+        )
 
 
 class Plain(Orbax):
@@ -83,10 +89,12 @@ class Plain(Orbax):
 class Floor:
     """One copy into reused memory, and a checksum."""
 
-    restore = None
-
     def __init__(self, local, store, target):
-        self.buffers = [np.zeros(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(target)]
+        local.mkdir(exist_ok=True)
+        self.file, self.target = local / "data", target
+        self.buffers = [
+            np.zeros(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(target)
+        ]
 
     def save(self, step, state):
         for buffer, leaf in zip(self.buffers, jax.tree.leaves(state), strict=True):
@@ -96,8 +104,28 @@ class Floor:
     def wait(self):
         pass
 
+    def leave(self):
+        with open(self.file, "wb") as file:
+            for buffer in self.buffers:
+                file.write(buffer)
 
-SYSTEMS = {"Muster": Muster, "Orbax emergency": Emergency, "Orbax p2p": P2p, "Orbax plain": Plain, "floor": Floor}
+    def restore(self):
+        """Reads into fresh memory, with a checksum, and builds no JAX arrays."""
+        with open(self.file, "rb", buffering=0) as file:
+            for i, old in enumerate(self.buffers):
+                self.buffers[i] = np.empty_like(old)
+                file.readinto(self.buffers[i])
+                xxhash.xxh3_64_digest(self.buffers[i])
+        return None, None
+
+
+SYSTEMS = {
+    "Muster": Muster,
+    "Orbax emergency": Emergency,
+    "Orbax p2p": P2p,
+    "Orbax plain": Plain,
+    "floor": Floor,
+}
 
 
 def open_system(name, root, target, host=None, **options):

@@ -17,8 +17,6 @@ Needs = dict[int, dict[tuple[int, Box], list[Want]]]
 def summarise(reader: Reader) -> dict[str, Any]:
     """What every process needs to know of all the private bundles. One reads them for all."""
     save = reader.save
-    if not save.private:
-        return {"process_states": [None] * save.processes, "differing": []}
     bundles = save.bundles[save.shared :]
     _reader.in_parallel(reader.describe, bundles)
     variants = collections.defaultdict(set)

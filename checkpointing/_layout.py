@@ -7,8 +7,10 @@ private bundle for each process, with its host-local leaves, which describes its
 """
 
 import collections
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ import numpy as np
 from muster.checkpointing._leaves import Path, Shape, Spec, dtype_from
 
 ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
 
 Box = tuple[tuple[int, int], ...]  # The start and stop on each axis.
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -50,9 +53,33 @@ def pad(size: int) -> int:
 
 def allocate(size: int) -> Bytes:
     """Padded memory that is aligned, so that the CPU back end takes it without a copy."""
+    if size >= _HUGE_PAGE:  # Page faults take most of a restore, and huge pages have fewer.
+        mapping = mmap.mmap(-1, pad(size), mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
     memory = np.empty(pad(size) + ALIGNMENT, np.uint8)
     start = -memory.__array_interface__["data"][0] % ALIGNMENT
     return memory[start : start + pad(size)]
+
+
+class Arena:
+    """Cuts small buffers out of shared blocks, which is far faster than allocating each."""
+
+    def __init__(self) -> None:
+        self._rest = allocate(0)
+
+    def allocate(self, size: int) -> Bytes:
+        if size > _HUGE_PAGE // 32:
+            return allocate(size)
+        if len(self._rest) < size:
+            self._rest = allocate(_HUGE_PAGE)
+        memory, self._rest = self._rest[: pad(size)], self._rest[pad(size) :]
+        return memory
+
+
+# Most leaves repeat a few shapes, so the geometry below is worth remembering.
+_remembered = functools.lru_cache(maxsize=4096)
 
 
 def whole(shape: Shape) -> Box:
@@ -63,6 +90,7 @@ def box_of(index: tuple[slice, ...], shape: Shape) -> Box:
     return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
 
 
+@_remembered
 def box_shape(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
@@ -77,6 +105,7 @@ def overlap(one: Box, other: Box) -> Box:
     return tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
 
 
+@_remembered
 def cell_of(box: Box, shape: Shape) -> int:
     """The number of a shard in its grid, in row-major order."""
     cell = 0
@@ -85,6 +114,7 @@ def cell_of(box: Box, shape: Shape) -> int:
     return cell
 
 
+@_remembered
 def cell_box(cell: int, shape: Shape, shard: Shape) -> Box:
     box = []
     for size, step in zip(reversed(shape), reversed(shard), strict=True):
@@ -93,13 +123,14 @@ def cell_box(cell: int, shape: Shape, shard: Shape) -> Box:
     return tuple(reversed(box))
 
 
-def covering(box: Box, shard: Shape) -> Iterator[Box]:
+@_remembered
+def covering(box: Box, shard: Shape) -> list[Box]:
     """The shards that overlap `box`."""
     axes = [
         [(start, start + step) for start in range(low - low % step, high, step)]
         for (low, high), step in zip(box, shard, strict=True)
     ]
-    return itertools.product(*axes)
+    return list(itertools.product(*axes))
 
 
 def _pieces(parts: list[tuple[int, Box, Spec]]) -> list[Piece]:

@@ -38,11 +38,7 @@ class Spec(NamedTuple):
     @classmethod
     def parse(cls, fields: list[Any]) -> "Spec":
         kind, dtype, shape, key_impl, weak, sharding = fields
-        if kind != "python":
-            dtype_from(dtype)
-        if not all(type(size) is int and size >= 0 for size in shape):
-            raise ValueError(f"a shape is {shape}")
-        return cls(kind, dtype, tuple(shape), key_impl, weak, sharding)
+        return _checked_spec(kind, dtype, tuple(shape), key_impl, weak, sharding)
 
     def nbytes(self, shape: Shape) -> int:
         return 0 if self.kind == "python" else math.prod(shape) * dtype_from(self.dtype).itemsize
@@ -53,6 +49,15 @@ class Spec(NamedTuple):
         if self.key_impl:
             return f"key<{self.key_impl}>{list(self.shape[:-1])}"
         return f"{self.dtype}{list(self.shape)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _checked_spec(*fields: Any) -> Spec:
+    spec = Spec(*fields)
+    if not all(type(size) is int and size >= 0 for size in spec.shape):
+        raise ValueError(f"a shape is {spec.shape}")
+    spec.nbytes(spec.shape)  # Raises for an unknown dtype.
+    return spec
 
 
 def path_of(keys: tuple[Any, ...]) -> Path:

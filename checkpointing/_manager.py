@@ -146,8 +146,9 @@ class CheckpointManager:
         self._check_open()
         step = None if step is None else self._step(step)
         self._saver.settle(uploads=True)
-        catalog = _survey.survey(self._job)
-        restored = _restore.restore(self._job, catalog, target, step, bool(partial))
+        with _restore.collector_paused():
+            catalog = _survey.survey(self._job)
+            restored = _restore.restore(self._job, catalog, target, step, bool(partial))
         if restored:
             self._saver.resume(catalog, restored.step)
         return restored

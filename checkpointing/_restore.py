@@ -1,7 +1,9 @@
 """Finds the newest step that every process can read whole, and reads it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from absl import logging
@@ -126,7 +128,9 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
 
     def read() -> Restored:
         save = entry.save
-        if job.index == 0:
+        if not save.private:
+            summary = {"process_states": [None] * save.processes, "differing": []}
+        elif job.index == 0:
             summary = _records.decode(job.notice, "the summary of the save")
         else:
             summary = job.peer(0).client.fetch({"ask": "notice"})
@@ -140,7 +144,8 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         taken = _sources(**reader.taken)
         return Restored(step, assembly.build(), metadata, states, taken, (job.index, job.size))
 
-    together("summary", summarise)
+    if entry.save.private or not entry.recoverable:
+        together("summary", summarise)
     return together("read", read)
 
 
@@ -152,6 +157,19 @@ def _read_foreign(job: Job, entry: Entry, target: Any, partial: bool) -> Restore
     states = dict.fromkeys(range(job.size))
     process = job.index, job.size
     return Restored(entry.save.step, assembly.build(), stored.metadata, states, taken, process)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A restore makes enough short-lived objects to set off a full collection, which can take
+    longer than the restore itself."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _sources(local: int = 0, peer: int = 0, persistent: int = 0) -> dict[str, int]:

@@ -109,7 +109,9 @@ class Store:
             try:
                 if not self.is_remote:
                     return sorted(e.name for e in os.scandir(self.url(path)) if e.is_dir())
-                entries = self._filesystem()[0].ls(self.url(path), detail=True, timeout=self.timeout)
+                entries = self._filesystem()[0].ls(
+                    self.url(path), detail=True, timeout=self.timeout
+                )
             except FileNotFoundError:
                 return []
         names = (entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory")

@@ -27,6 +27,9 @@ def survey(job: Job, verify: bool = False) -> Catalog:
     reports = job.gather("survey", problem, report, job.store_timeout)
     catalog = _catalog.join([inventory for inventory, _ in reports], reports[0][1])
     # Before anything is pruned, every host must have recorded the commits that one has.
-    with job.together("confirm", problem):
-        job.local.confirm({entry.save.id for entry in catalog.known if entry.committed})
+    committed = {entry.save.id for entry in catalog.known if entry.committed}
+    holdings = (holding for inventory, _ in reports for holding in inventory["holdings"])
+    if any(h["save"]["id"] in committed and not h["committed"] for h in holdings):
+        with job.together("confirm", problem):
+            job.local.confirm(committed)
     return catalog

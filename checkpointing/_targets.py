@@ -1,6 +1,5 @@
 """Matches a target to the saved leaves, and builds the restored state from filled buffers."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -61,71 +60,86 @@ class Assembly:
                 "Pass partial=True to restore only what the target has."
             )
         self.wants: list[Want] = []
-        self._rebuilt: dict[int, Sharding] = {}
-        self._builders = [
-            self._plan(number, saved[number], leaf)
-            for number, (_, leaf) in zip(found, pairs, strict=True)
-            if number is not None
-        ]
+        self._leaves: list[tuple[Saved, _Recipe, dict[Box, Any]]] = []
+        arena = _layout.Arena()
+        recipes: dict[Any, _Recipe] = {}  # Most leaves are like another.
+        for number, (_, leaf) in zip(found, pairs, strict=True):
+            assert number is not None
+            source = saved[number]
+            likeness = (
+                source.spec,
+                type(source.value),
+                id(source.sharding),
+                source[4:],
+                _likeness(leaf),
+            )
+            recipe = recipes.get(likeness) or recipes.setdefault(likeness, _recipe(source, leaf))
+            arrays = {}
+            for box, size in recipe.sizes.items():
+                want = Want(number, box, source.spec.dtype, arena.allocate(size))
+                arrays[box] = want.array
+                if size:
+                    self.wants.append(want)
+            self._leaves.append((source, recipe, arrays))
 
     def build(self) -> Any:
-        return self._treedef.unflatten([build() for build in self._builders])
+        leaves = [recipe.build(source, arrays) for source, recipe, arrays in self._leaves]
+        return self._treedef.unflatten(leaves)
 
-    def _want(self, number: int, spec: Spec, box: Box) -> np.ndarray[Any, Any]:
-        size = spec.nbytes(_layout.box_shape(box))
-        want = Want(number, box, spec.dtype, _layout.allocate(size))
-        if size:
-            self.wants.append(want)
-        return want.array
 
-    def _plan(self, number: int, saved: Saved, target: Any) -> Callable[[], Any]:
-        spec = _check(saved, target)
-        if spec.kind == "python":
-            return lambda: saved.value
-        sharding = _sharding_of(target)
-        if sharding is not None and spec.dtype != _canonical(spec.dtype):
-            sharding = None  # JAX would round it.
-        on_host = isinstance(target, np.ndarray | np.generic)
-        if on_host or (sharding is None and spec.kind != "jax"):
-            array = self._want(number, spec, _layout.whole(spec.shape))
-            scalar = spec.kind == "numpy_scalar" or (
-                spec.kind == "jax" and isinstance(target, np.generic)
-            )
-            return lambda: array[()] if scalar else array
-        if spec.dtype != _canonical(spec.dtype):
-            raise Mismatch(f"{_leaves.label(saved.path)} is {spec}. Turn on jax_enable_x64.")
-        committed = (saved.sharding or {}).get("committed", True)
-        if sharding is None:
-            sharding, committed = self._saved_sharding(saved, committed)
-        elif isinstance(target, jax.Array):
-            committed = target.committed
-        if saved.differs and not sharding.is_fully_addressable:
-            raise Mismatch(
-                f"{_leaves.label(saved.path)} differed between processes, but the target is one "
-                "array across them. Give it a host-local target."
-            )
+class _Recipe(NamedTuple):
+    sizes: dict[Box, int]  # The boxes to read, with their bytes.
+    build: Callable[[Saved, dict[Box, Any]], Any]
+
+
+def _likeness(target: Any) -> Any:
+    """Everything about a target leaf that `_recipe` looks at."""
+    names = ("shape", "dtype", "sharding", "committed")
+    return type(target), *[getattr(target, name, None) for name in names]
+
+
+def _recipe(saved: Saved, target: Any) -> _Recipe:
+    spec = _check(saved, target)
+    if spec.kind == "python":
+        return _Recipe({}, lambda leaf, _: leaf.value)
+    rounded = spec.dtype != _canonical(spec.dtype)  # As float64 would be, on a device.
+    on_host = isinstance(target, np.ndarray | np.generic)
+    if on_host or (spec.kind != "jax" and (rounded or _sharding_of(target) is None)):
+        whole = _layout.whole(spec.shape)
+        scalar = (
+            isinstance(target, np.generic) if spec.kind == "jax" else spec.kind == "numpy_scalar"
+        )
+        index = () if scalar else ...
+        return _Recipe({whole: spec.nbytes(spec.shape)}, lambda _, arrays: arrays[whole][index])
+    if rounded:
+        raise Mismatch(f"{_leaves.label(saved.path)} is {spec}. Turn on jax_enable_x64.")
+
+    sharding, committed = _placement_for(saved, target)
+    try:
+        sharding.shard_shape(spec.shape)
+    except ValueError as error:
+        raise Mismatch(f"{_leaves.label(saved.path)} does not fit its sharding: {error}") from None
+    indices = sharding.addressable_devices_indices_map(spec.shape)
+    devices, boxes = list(indices), [_layout.box_of(i or (), spec.shape) for i in indices.values()]
+    assemble = _jax.assembler(
+        spec.shape, _leaves.dtype_from(spec.dtype), spec.weak, sharding, committed
+    )
+
+    def build(_: Saved, arrays: dict[Box, Any]) -> jax.Array:
+        data = assemble([arrays[box] for box in boxes], devices)
+        return jax.random.wrap_key_data(data, impl=spec.key_impl) if spec.key_impl else data
+
+    return _Recipe({box: spec.nbytes(_layout.box_shape(box)) for box in boxes}, build)
+
+
+def _placement_for(saved: Saved, target: Any) -> tuple[Sharding, bool]:
+    """The sharding, and whether the array is committed to it."""
+    sharding, committed = _sharding_of(target), (saved.sharding or {}).get("committed", True)
+    if isinstance(target, jax.Array):
+        committed = target.committed
+    if sharding is None:
         try:
-            devices, boxes = _boxes(sharding, spec.shape)
-        except ValueError as error:
-            raise Mismatch(
-                f"{_leaves.label(saved.path)} does not fit its sharding: {error}"
-            ) from None
-        arrays = {box: self._want(number, spec, box) for box in dict.fromkeys(boxes)}
-        committed = committed or not isinstance(sharding, SingleDeviceSharding)
-
-        def build() -> jax.Array:
-            shards = [arrays[box] for box in boxes]
-            dtype = _leaves.dtype_from(spec.dtype)
-            data = _jax.assemble(spec.shape, dtype, spec.weak, sharding, devices, shards, committed)
-            return jax.random.wrap_key_data(data, impl=spec.key_impl) if spec.key_impl else data
-
-        return build
-
-    def _saved_sharding(self, saved: Saved, committed: bool) -> tuple[Sharding, bool]:
-        try:
-            if id(saved.sharding) not in self._rebuilt:
-                self._rebuilt[id(saved.sharding)] = _shardings.rebuild(saved.sharding)
-            return self._rebuilt[id(saved.sharding)], committed
+            sharding = _shardings.rebuild(saved.sharding)
         except ValueError as error:
             if saved.spec.shape == ():  # Such as a step count, whose target is still a Python 0.
                 return SingleDeviceSharding(jax.local_devices()[0]), False
@@ -133,6 +147,12 @@ class Assembly:
                 f"the target gives no sharding for {_leaves.label(saved.path)}, and the saved one "
                 f"cannot be rebuilt: {error}. Give the target a sharding."
             ) from None
+    if saved.differs and not sharding.is_fully_addressable:
+        raise Mismatch(
+            f"{_leaves.label(saved.path)} differed between processes, but the target is one "
+            "array across them. Give it a host-local target."
+        )
+    return sharding, committed or not isinstance(sharding, SingleDeviceSharding)
 
 
 def _names(paths: list[Any]) -> str:
@@ -141,19 +161,7 @@ def _names(paths: list[Any]) -> str:
 
 
 def _canonical(dtype: str) -> str:
-    return _canonical_for(dtype, bool(_jax.option("jax_enable_x64")))
-
-
-@functools.cache
-def _canonical_for(dtype: str, x64: bool) -> str:
     return _leaves.dtype_name(jax.dtypes.canonicalize_dtype(_leaves.dtype_from(dtype)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _boxes(sharding: Sharding, shape: _leaves.Shape) -> tuple[list[Any], list[Box]]:
-    sharding.shard_shape(shape)  # Raises if the mesh does not divide it.
-    indices = sharding.addressable_devices_indices_map(shape)
-    return list(indices), [_layout.box_of(index or (), shape) for index in indices.values()]
 
 
 def _sharding_of(target: Any) -> Sharding | None:
@@ -176,7 +184,6 @@ def _spec_of(path: Path, target: Any) -> Spec:
     return Spec("jax", _leaves.dtype_name(target.dtype), tuple(target.shape))
 
 
-@functools.cache
 def _key_layout(dtype: Any) -> tuple[str, _leaves.Shape]:
     impls = []
 

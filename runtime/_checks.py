@@ -1,7 +1,7 @@
 """Checks of the arguments that many calls share."""
 
-import numbers
 import operator
+from numbers import Real
 from typing import Any
 
 
@@ -21,7 +21,7 @@ def integer(what: str, value: Any, minimum: int | None = None) -> int:
 
 
 def seconds(what: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+    if type(value) not in (int, float) and (type(value) is bool or not isinstance(value, Real)):
         raise TypeError(f"{what} must be a number of seconds, but is {value!r}.")
     number = float(value)
     if not number > 0:

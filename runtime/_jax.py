@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -117,25 +117,16 @@ def option(name: str) -> Any:
     return getattr(jax.config, name, None)
 
 
-def assemble(
-    shape: tuple[int, ...],
-    dtype: Any,
-    weak_type: bool,
-    sharding: jax.sharding.Sharding,
-    devices: Sequence[Any],
-    shards: Sequence[Any],
-    committed: bool,
-) -> jax.Array:
-    """Builds an array from one NumPy shard per local device.
+def assembler(
+    shape: tuple[int, ...], dtype: Any, weak_type: bool, sharding: Any, committed: bool
+) -> Callable[[list[Any], list[Any]], jax.Array]:
+    """A function that builds such an array from NumPy shards and their local devices.
 
-    A third of the cost of `jax.make_array_from_callback`, and the one way to keep a weak type.
+    It costs a third of `jax.make_array_from_callback`, and is the one way to keep a weak type.
     """
     aval = core.ShapedArray(shape, dtype, weak_type=weak_type)
     aval = core.update_aval_with_sharding(aval, sharding)
-    result: jax.Array = pxla.batched_device_put(
-        aval, sharding, list(shards), list(devices), committed
-    )
-    return result
+    return functools.partial(pxla.batched_device_put, aval, sharding, committed=committed)
 
 
 def simulate(address: str, size: int) -> tuple[Any, list[Any]]:

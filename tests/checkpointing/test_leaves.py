@@ -15,7 +15,24 @@ from tests.checkpointing import scenario as s
 pytestmark = pytest.mark.compat
 
 Moments = collections.namedtuple("Moments", "mean count")
-DTYPES = ["bool", "int8", "uint16", "int32", "float16", "bfloat16", "float32", "complex64", "int4", "uint4", "int2", "float8_e4m3fn", "float8_e5m2", "float8_e4m3b11fnuz", "float8_e8m0fnu", "float4_e2m1fn"]
+DTYPES = [
+    "bool",
+    "int8",
+    "uint16",
+    "int32",
+    "float16",
+    "bfloat16",
+    "float32",
+    "complex64",
+    "int4",
+    "uint4",
+    "int2",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3b11fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn",
+]
 
 
 def every_leaf():

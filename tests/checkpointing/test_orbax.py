@@ -102,8 +102,11 @@ def test_checkpoints_that_are_not_recognised_raise(tmp_path):
     with pytest.raises(CheckpointError, match=r"step_0000 is a checkpoint.*step_name_format"):
         s.manager(tmp_path)
     (tmp_path / "store" / "step_0007" / "weights").mkdir(parents=True)
-    with s.crashing(tmp_path, step_name_format=name_format) as manager, pytest.raises(
-        CheckpointError, match="step_0007 is not a checkpoint that Muster recognises"
+    with (
+        s.crashing(tmp_path, step_name_format=name_format) as manager,
+        pytest.raises(
+            CheckpointError, match="step_0007 is not a checkpoint that Muster recognises"
+        ),
     ):
         manager.restore(s.state(0))
 

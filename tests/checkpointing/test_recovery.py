@@ -153,8 +153,11 @@ def test_good_pieces_of_two_damaged_copies_make_a_whole(tmp_path):
 def test_it_never_starts_over_silently(tmp_path):
     s.train(tmp_path, [1])
     wipe(tmp_path, 1, 2)
-    with s.crashing(tmp_path) as manager, pytest.raises(
-        CheckpointError, match=r"none can be recovered(.|\n)*no host has columns\[0:3, 12:24\]"
+    with (
+        s.crashing(tmp_path) as manager,
+        pytest.raises(
+            CheckpointError, match=r"none can be recovered(.|\n)*no host has columns\[0:3, 12:24\]"
+        ),
     ):
         manager.restore(s.state(0))
     for host in (0, 3):
