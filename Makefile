@@ -12,17 +12,19 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
 
-# mypy cannot see through an editable install, so it gets the installed layout, made of links.
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev build/links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p build/links/muster
-	for package in $(PACKAGES); do ln -sfn ../../../$$package build/links/muster/$$package; done
 	cd build/links && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.dev
+docs: $(VENV)/.dev build/links
 	$(BIN)/mkdocs build --strict
+
+# mypy and mkdocstrings cannot see through an editable install, so they get its layout as links.
+build/links:
+	mkdir -p $@/muster
+	for package in $(PACKAGES); do ln -s ../../../$$package $@/muster/$$package; done
 
 $(VENV)/.%: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
