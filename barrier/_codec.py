@@ -1,6 +1,7 @@
 """Small values as bytes, without pickle: a line of JSON, then the raw bytes that it refers to."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ def dtype_from(name: str) -> np.dtype[Any]:
 
 class Encoder:
     def __init__(self, limit: int, extension: Extension | None = None) -> None:
-        self.nodes: dict[str, Any] = {}  # The custom pytree nodes met, by their description.
+        self.nodes: dict[str, list[Any]] = {}  # The custom pytree nodes met, by description.
         self._limit, self._extension = limit, extension
         self._blobs = bytearray()
         self._budget = limit
@@ -77,8 +78,12 @@ class Encoder:
         children, node = jax.tree.flatten(value, is_leaf=lambda x: x is not value)
         if jax.tree_util.treedef_is_leaf(node) and children:
             raise TypeError(f"values of type {kind.__name__} are not supported")
-        self.nodes[str(node)] = node
-        return ["node", str(node), kind.__module__, kind.__name__, *map(self._walk, children)]
+        # A function in a static field has another address in each process.
+        description = re.sub(r" at 0x[0-9a-f]+", "", str(node))
+        alike = self.nodes.setdefault(description, [])
+        alike.append(node)
+        identity = [description, len(alike) - 1, kind.__module__, kind.__name__]
+        return ["node", *identity, *map(self._walk, children)]
 
     def _array(self, value: Any) -> Any:
         if _placement.is_key(value):
@@ -112,8 +117,10 @@ def decode(data: bytes, nodes: Mapping[str, Any], extension: Extension | None = 
                 return jax.random.wrap_key_data(build(bits), impl=impl)
             case ["extension", extra] if extension:
                 return extension(extra)
-            case ["node", description, module, name, *children]:
-                return _node(nodes.get(description), module, name, [*map(build, children)])
+            case ["node", description, number, module, name, *children]:
+                alike = nodes.get(description, [None])
+                like = alike[min(number, len(alike) - 1)]
+                return _node(like, module, name, [*map(build, children)])
         return item
 
     return build(json.loads(header))

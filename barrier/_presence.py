@@ -4,6 +4,7 @@ Each process keeps one thread blocked on its own bell, a key in the coordinator'
 peer rings, the thread publishes a status. So nothing is sent while all goes well.
 """
 
+import contextlib
 import json
 import math
 import socket
@@ -84,7 +85,9 @@ class Presence:
         self._store, self._index, self._report = store, index, report
         self._stopping = False
         store.set(f"muster/hosts/{index}", socket.gethostname().encode())
-        self._listener = _threads.start(self._listen, "presence")
+        self._listener = _threads.Background(self._listen, "presence")
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+            self._listener.start()
 
     def _listen(self) -> None:
         bell = f"muster/bell/{self._index}"

@@ -11,6 +11,7 @@ _MOST_IDLE = 4
 _users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _users_lock = threading.Lock()
 _noted = threading.local()
+callbacks: set[object] = set()  # One token for each callback of a future that has yet to end.
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 
 
@@ -60,6 +61,6 @@ def note_use(thread: threading.Thread) -> None:
 
 
 def others_may_arrive() -> bool:
-    """Whether a live thread of the user's, beside the main one, has used a barrier or a scope."""
+    """Whether a callback, or a live thread that has used a barrier or a scope, still could."""
     with _users_lock:
-        return any(thread.is_alive() for thread in _users)
+        return bool(callbacks) or any(thread.is_alive() for thread in _users)

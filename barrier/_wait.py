@@ -3,12 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextvars
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from absl import logging
 
-from muster.barrier import _naming, _process, _scope
+from muster.barrier import _naming, _process, _scope, _threads
 from muster.barrier._meeting import Meeting
 from muster.barrier._member import Member
 from muster.barrier._naming import Name, Site
@@ -51,6 +51,16 @@ def wait(
 
 class BarrierFuture(concurrent.futures.Future[None]):
     """A `concurrent.futures.Future` that can also be awaited."""
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        def call(future: Any) -> None:
+            try:
+                fn(future)
+            finally:
+                _threads.callbacks.discard(call)
+
+        _threads.callbacks.add(call)  # It may wait at a barrier, so no cycle is certain till then.
+        super().add_done_callback(call)
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from asyncio.wrap_future(self).__await__()

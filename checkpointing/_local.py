@@ -51,9 +51,8 @@ class LocalTier:
                 )
                 timelines.append(manifest.timeline)
         self.problems += damage
-        newest = max((timeline.number for timeline in timelines), default=0)
-        latest = {t.id: t._asdict() for t in timelines if t.number == newest}
-        return Inventory(timelines=list(latest.values()), holdings=holdings, damage=damage)
+        distinct = {timeline.id: timeline._asdict() for timeline in timelines}
+        return Inventory(timelines=list(distinct.values()), holdings=holdings, damage=damage)
 
     def _recorded_timeline(self) -> list[Timeline]:
         path = self.path / _directory.TIMELINE

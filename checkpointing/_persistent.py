@@ -1,6 +1,5 @@
 """The persistent tier: its run record, its steps, and their retention. Process 0 changes it."""
 
-import concurrent.futures
 import json
 import os
 import re
@@ -8,11 +7,11 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
-from muster.checkpointing import _records, _store, _stored_step, _timeline
+from muster.checkpointing import _reader, _records, _store, _stored_step, _timeline
 from muster.checkpointing._catalog import Listing, Stored
 from muster.checkpointing._errors import CheckpointError, Damage, Unreachable
 from muster.checkpointing._options import PersistentCheckpointOptions
-from muster.checkpointing._orbax_metadata import COMMIT, OWN_ITEM, STEP_METADATA
+from muster.checkpointing._orbax_metadata import COMMIT, OWN_ITEM, STEP_METADATA, TREE_METADATA
 from muster.checkpointing._timeline import Save, Timeline
 
 RUN_RECORD = "muster-run.json"
@@ -27,6 +26,7 @@ class Step(NamedTuple):
     run: str | None = None
     timeline: Timeline | None = None
     damage: str | None = None
+    stray: bool = False  # Only its name is that of a step. Restoring it raises, and it is kept.
 
 
 class PersistentTier:
@@ -126,8 +126,12 @@ class PersistentTier:
                         f"names like {self.name(100)!r}. Pass the matching step_name_format."
                     )
                 names.append((name, int(match[2])))
-        with concurrent.futures.ThreadPoolExecutor(16) as pool:
-            steps = list(pool.map(lambda n: self._finished.get(n[0]) or self._inspect(*n), names))
+        steps = [self._finished.get(name, Step(name, number)) for name, number in names]
+
+        def inspect(position: int) -> None:
+            steps[position] = self._inspect(*names[position])
+
+        _reader.in_parallel(inspect, [i for i, step in enumerate(steps) if not step.save])
         self._finished = {step.name: step for step in steps if step.save}
         return steps
 
@@ -147,7 +151,8 @@ class PersistentTier:
                 if OWN_ITEM in (metadata.get("item_handlers") or ()):
                     raise Damage(f"{self.files.url(f'{name}/{OWN_ITEM}')} is missing")
                 identity = f"orbax-{name}-{metadata.get('commit_timestamp_nsecs')}"
-            return Step(name, number, Save(identity, _timeline.FOREIGN, number))
+            stray = not metadata and not any(f.endswith(TREE_METADATA) for f in self.files.files(name))
+            return Step(name, number, Save(identity, _timeline.FOREIGN, number), stray=stray)
         except Damage as error:
             return Step(name, number, damage=str(error))
 
@@ -155,8 +160,8 @@ class PersistentTier:
         """Clears the way for an upload, and returns the directory to write it in."""
         self._check_ownership()
         for old in self.steps():
-            if old.number == step and old.save and not self._is_ours(old, timeline):
-                raise CheckpointError(f"{self.files.url(old.name)} is another run's. Move it away.")
+            if old.number == step and old.save and (old.stray or not self._is_ours(old, timeline)):
+                raise CheckpointError(f"{self.files.url(old.name)} is not this run's. Move it away.")
             unfinished = not old.save and not old.damage
             if unfinished and self._was_started_by_muster(old.name):
                 self.files.delete(old.name)
@@ -183,7 +188,7 @@ class PersistentTier:
             self.files.rename(staged, name)
             self.files.delete(aside)
         self._finished.pop(name, None)
-        steps = self.steps()
+        steps = [found for found in self.steps() if not found.stray]
         ours = [(s.save, s.name) for s in steps if s.save and self._is_ours(s, timeline)]
         ours.sort(key=lambda pair: timeline.order(pair[0]))
         keep, period = self._options.max_to_keep or len(ours), self._options.keep_period
@@ -192,7 +197,10 @@ class PersistentTier:
             replaced = save.step == step and directory != name  # The same step, padded otherwise.
             wanted = position >= len(ours) - keep or (period and save.step % period == 0)
             if replaced or not wanted:
-                self._delete(directory)
+                try:
+                    self._delete(directory)
+                except CheckpointError as error:  # To try the upload again would put it at risk.
+                    logging.warning("Could not delete an old step: %s", error)
             elif timeline.counts(save):
                 kept.append(save.step)
         return kept

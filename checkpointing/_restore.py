@@ -16,6 +16,10 @@ from muster.checkpointing._job import Job
 from muster.checkpointing._targets import Assembly, Mismatch
 from muster.runtime import _text
 
+NOTHING_LEFT = (
+    "This run has committed checkpoints, but none can be recovered. Bring back the missing "
+    "hosts or files, or use empty directories to start over."
+)
 _MOST_REASONS = 8
 
 T = TypeVar("T")
@@ -82,10 +86,7 @@ def restore(
             f"Cannot restore step {step}. The steps on hand are {steps}.{details}"
         )
     details = details or "\n  a rollback has abandoned every step that is left"
-    raise CheckpointError(
-        "This run has committed checkpoints, but none can be recovered. Bring back the missing "
-        f"hosts or files, or use empty directories to start over.{details}"
-    )
+    raise CheckpointError(NOTHING_LEFT + details)
 
 
 def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:

@@ -12,7 +12,7 @@ from absl import logging
 
 from muster import barrier
 from muster.barrier import _threads
-from muster.checkpointing import _commit, _job, _leaves, _pacing, _plan, _stats
+from muster.checkpointing import _commit, _job, _leaves, _pacing, _plan, _restore, _stats
 from muster.checkpointing._catalog import Catalog, Entry
 from muster.checkpointing._commit import Draft
 from muster.checkpointing._errors import CheckpointError
@@ -60,6 +60,7 @@ class Saver:
         self._kept = [entry for entry in earlier if entry.local][-keep:]
         self._persistent = sorted({entry.save.step for entry in earlier if entry.stored})
         self._newest = usable[-1] if usable else None
+        self._stranded = base is None and catalog.has_traces
         self._timeline = catalog.timeline or Timeline.first()
         self._next_timeline: Timeline | None = None
         if not (fresh and catalog.timeline):
@@ -67,9 +68,13 @@ class Saver:
             self._next_timeline = self._timeline.branch(self._new_id(), base, known)
         later = [entry for entry in catalog.live if base is None or entry.save.step > base]
         self._inherited: set[str] | None = {entry.save.id for entry in self._kept + later}
-        self._recorded = False
         self._upload_owed, self.ledger.last_due = False, None
         self._publish()
+
+    def check_not_starting_over(self) -> None:
+        """For callers that take a `latest_step()` of None to mean a new run."""
+        if self._stranded:
+            raise CheckpointError(f"{_restore.NOTHING_LEFT} `restore` says what is missing.")
 
     def _new_id(self) -> str:
         """The same on every process, and never seen before."""
@@ -115,6 +120,7 @@ class Saver:
     def save(
         self, step: int, state: Any, process_state: Any, metadata: Any, force: bool, upload: bool
     ) -> None:
+        self.check_not_starting_over()
         stats = SaveStats(step)
         with _stats.phase(stats, "wait"):
             self.settle()
@@ -180,7 +186,11 @@ class Saver:
                 if not self._job.abandoned:
                     logging.error("%s", self.error)
             self._upload_owed |= upload and not draft.refused
-            if draft.slot:
+            if draft.slot and draft.slot.state == "json" and isinstance(error, barrier.BarrierError):
+                # All had voted for it before one went missing, so a restart may have it. If this
+                # job goes on instead, its next save takes the slot back.
+                self._inherited = self._held()
+            elif draft.slot:
                 self._job.local.discard(draft.slot)
         finally:
             self._idle.set()
@@ -190,29 +200,35 @@ class Saver:
         timeline = self._next_timeline or self._timeline
         news = {
             "uploading": bool(self._upload and not self._upload.done.is_set()),
-            "upload": upload,
+            "upload": upload or self._upload_owed,
             "interval": self._pacer and self._pacer.proposal(),
         }
         everyone = _commit.agree(job, draft, timeline, news)
         self._interval = max(
             (n["interval"] for n in everyone if n["interval"]), default=self._interval
         )
-        entry = _commit.commit(job, draft, None if self._recorded else timeline)
-        self._timeline, self._next_timeline, self._recorded = timeline, None, True
+        if self._next_timeline:  # It may get recorded even if this save fails.
+            self._timeline, self._newest = timeline, self._kept[-1] if self._kept else None
+        entry = _commit.commit(job, draft, self._next_timeline)
+        self._next_timeline = None
         self._kept = [*self._kept, entry][-job.options.local.max_to_keep :]
         self._newest, self._inherited = entry, None
 
+        self._upload_owed = any(n["upload"] for n in everyone)
         if draft.force or not any(n["uploading"] for n in everyone):
             self._end_upload()
-        self._upload_owed |= any(n["upload"] for n in everyone)
+        self._upload_owed &= entry.save.step not in self._persistent
         with _stats.phase(draft.stats, "prune"):
-            pinned = [self._upload.entry] if self._upload else []
-            held = {entry.save.id for entry in self._kept + pinned}
+            held = self._held()
             # A slot that an upload has let go is kept for the next one.
             most = job.options.local.max_to_keep + 1 + bool(job.store)
             job.local.prune(held, most - len(held))
-        if self._upload_owed and not self._upload and entry.save.step not in self._persistent:
+        if self._upload_owed and not self._upload:
             self._start_upload(entry, draft.stats)
+
+    def _held(self) -> set[str]:
+        pinned = [self._upload.entry] if self._upload else []
+        return {entry.save.id for entry in self._kept + pinned}
 
     def _start_upload(self, entry: Entry, stats: SaveStats) -> None:
         assert self._job.store

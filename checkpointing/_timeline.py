@@ -38,7 +38,7 @@ class Timeline(NamedTuple):
 
     number: int
     id: str
-    ancestors: dict[str, int]  # The last step that still counts on each earlier timeline.
+    ancestors: dict[str, int]  # The last step that still counts on each earlier timeline, in order.
     dropped: list[str]  # The ids of the foreign steps that no longer count.
 
     @classmethod
@@ -58,13 +58,15 @@ class Timeline(NamedTuple):
     def knows(self, save: Save) -> bool:
         return save.timeline in (FOREIGN, self.id) or save.timeline in self.ancestors
 
-    def order(self, save: Save) -> tuple[bool, int, bool]:
+    def order(self, save: Save) -> tuple[bool, int, int]:
         """Sorts saves from oldest to newest.
 
         A timeline only adds steps after its base, so among the saves that count, the order of
         steps is that of (timeline, step).
         """
-        return self.counts(save), save.step, save.timeline == self.id
+        lineage = [*self.ancestors, self.id]
+        age = lineage.index(save.timeline) if save.timeline in lineage else -1
+        return self.counts(save), save.step, age
 
     def branch(self, name: str, base: int | None, known: Iterable[Save]) -> "Timeline":
         """The next timeline, which abandons everything after step `base`, known or not.

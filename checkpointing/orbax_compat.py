@@ -112,7 +112,8 @@ class CheckpointManager:
         latest = self.latest_step()
         if latest is not None and step < latest and not force:
             return False
-        if "dataset" in args.keys() and (self.should_save(step) or (force and step != latest)):  # noqa: SIM118
+        due = self.should_save(step) or (force and (latest is None or step > latest))
+        if due and args.get("dataset") is not None:
             self._save_dataset(step, args.dataset, custom_metadata)
         self._manager._saver.storage = storage
         saved = self._manager.save(step, state, custom_metadata=custom_metadata, force=force)
@@ -143,7 +144,7 @@ class CheckpointManager:
         restored = self._manager.restore(self._abstract_state, step=step, partial=partial)
         if restored is None:
             raise FileNotFoundError("Neither the local nor the persistent directory has a step.")
-        if "dataset" not in args.keys():  # noqa: SIM118
+        if args.get("dataset") is None:
             return ocp.args.Composite(state=restored.state)
         dataset = self._dataset_manager().restore(restored.step, args=args.dataset)
         return ocp.args.Composite(state=restored.state, dataset=dataset)

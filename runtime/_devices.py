@@ -1,5 +1,6 @@
 """Waits until devices can compute."""
 
+import concurrent.futures
 import itertools
 import json
 import math
@@ -27,7 +28,27 @@ def wait_for_devices_ready(timeout: float | None = None) -> None:
     Raises:
         TimeoutError: After `timeout` seconds, naming the devices that are not ready.
     """
-    wait_for_slices(len({slice_of(device) for device in jax.devices()}), timeout=timeout)
+    devices, left = _start_back_end(timeout)
+    wait_for_slices(len(set(map(slice_of, devices))), timeout=left)
+
+
+def _start_back_end(timeout: float | None) -> tuple[list[Any], float | None]:
+    """The job's devices, and what is left of the timeout. Starting waits for drivers and peers."""
+    if timeout is None:
+        return jax.devices(), None
+    limit, start = _checks.seconds("timeout", timeout), time.monotonic()
+    found: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
+
+    def find() -> None:
+        try:
+            found.set_result(jax.devices())
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=find, daemon=True).start()
+    if not concurrent.futures.wait([found], min(limit, threading.TIMEOUT_MAX)).done:
+        raise TimeoutError(f"No device is ready: JAX's back end did not start within {limit:g} s.")
+    return found.result(), max(limit - (time.monotonic() - start), 1e-3)
 
 
 def wait_for_slices(
@@ -48,13 +69,12 @@ def wait_for_slices(
     """
     slice_count = _checks.integer("slice_count", slice_count, 1)
     poll_interval = _checks.seconds("poll_interval", poll_interval)
-    limit = math.inf if timeout is None else _checks.seconds("timeout", timeout)
-    devices = jax.devices()
+    devices, left = _start_back_end(timeout)
     slices = {slice_of(device) for device in devices}
     if slice_count > len(slices):
         raise ValueError(f"slice_count is {slice_count}, but the job has only {len(slices)}.")
 
-    deadline = time.monotonic() + limit
+    deadline = time.monotonic() + (math.inf if left is None else left)
     board = _Board()
 
     def ready_slices(ready: set[int]) -> set[int]:

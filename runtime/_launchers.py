@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
@@ -152,6 +153,10 @@ def _slurm(environ: Environment) -> Launch | None:
     if step >= _FIRST_SPECIAL_SLURM_STEP:
         return None
     size, rank = _place(environ, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID")
+    if "SLURM_PTY_PORT" in environ and os.isatty(0):
+        return None  # The shell of `srun --pty bash`, whose other tasks run no Python.
+    if "RANK" in environ and environ.get("WORLD_SIZE", str(size)).strip() != str(size):
+        return None  # The task is a launcher of the user's own.
     tasks = _tasks_per_node(environ)
     local_size = tasks[_number(environ, "SLURM_NODEID", high=len(tasks) - 1)]
     job = f"slurm {_text(environ, 'SLURM_JOB_ID')}.{step} {environ.get('SLURM_SRUN_COMM_PORT')}"

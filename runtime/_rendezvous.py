@@ -55,21 +55,31 @@ def on_this_machine(job: str, rank: int) -> Iterator[str]:
     if rank == 0:
         with reserve(LOOPBACK) as address:
             link.unlink(missing_ok=True)
-            link.symlink_to(address)
+            link.symlink_to(f"{address} {os.getpid()}")
             try:
                 yield address
             finally:
                 link.unlink()
         return
     deadline = time.monotonic() + _PATIENCE
-    while not (link.is_symlink() and link.lstat().st_uid == os.getuid()):
+    while not (address := _read_link(link)):
         if time.monotonic() > deadline:
             raise TimeoutError(
                 f"Process 0 did not leave its address at {link} within {_PATIENCE:g} s. "
                 "Give all processes the same TMPDIR, or set JAX_COORDINATOR_ADDRESS."
             )
         time.sleep(0.01)
-    yield os.readlink(link)
+    yield address
+
+
+def _read_link(link: pathlib.Path) -> str:
+    """Nothing, if the link is absent, another user's, or left by a job that was killed."""
+    with contextlib.suppress(OSError):
+        if link.lstat().st_uid == os.getuid():
+            address, _, pid = os.readlink(link).partition(" ")
+            os.kill(int(pid), 0)
+            return address
+    return ""
 
 
 @contextlib.contextmanager

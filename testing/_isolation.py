@@ -87,17 +87,24 @@ def _isolate_test_case(cls: Any) -> None:
         # `run` swallows exceptions, so each stage has to report its own.
         stages = ["setUp", "asyncSetUp", self._testMethodName, "asyncTearDown", "tearDown"]
         before = {name: vars(self)[name] for name in stages if name in vars(self)}
+        self.subTest = functools.partial(_sub_test, self.subTest)
         for name in filter(functools.partial(hasattr, self), stages):
             setattr(self, name, _within(getattr(self, name), lambda *_: scope))
         try:
             with _scope.at(scope):
                 return original(self, result)
         finally:
-            for name in stages:
+            for name in [*stages, "subTest"]:
                 vars(self).pop(name, None)
             vars(self).update(before)
 
     cls.run = run
+
+
+@contextlib.contextmanager
+def _sub_test(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+    with original(*args, **kwargs), guarded(new_scope("subtest")):
+        yield
 
 
 def test_methods(cls: type) -> dict[str, Callable[..., Any]]:
@@ -124,6 +131,15 @@ def _isolate_pytest_class(cls: Any) -> None:
     for name, method in test_methods(cls).items():
         setattr(cls, name, _within(method, scope_of))
     cls.setup_method = setup_method
+    inherited = cls.__init_subclass__.__func__ if "__init_subclass__" in vars(cls) else None
+
+    def init_subclass(subclass: Any, **kwargs: Any) -> None:
+        if inherited:
+            inherited(subclass, **kwargs)
+        for name in test_methods(subclass).keys() & vars(subclass).keys():
+            setattr(subclass, name, _within(vars(subclass)[name], scope_of))
+
+    cls.__init_subclass__ = classmethod(init_subclass)
     if teardown := getattr(cls, "teardown_method", None):
 
         def teardown_method(self: Any, method: Any) -> None:

@@ -11,6 +11,9 @@ from muster.testing import _isolation, _messages, _processes
 
 T = TypeVar("T", bound=Callable[..., Any])
 
+_HOOKS = ("setUp", "tearDown", "setUpClass", "tearDownClass")
+_HOOKS_OF_PYTEST = ("setup_method", "teardown_method", "setup_class", "teardown_class")
+
 
 def multiprocess(
     processes: int = 2, devices_per_process: int = 1, timeout: float = 120
@@ -19,7 +22,8 @@ def multiprocess(
 
     Each case has its own barrier scope, and fails as soon as any process does. Parameters and
     fixtures, such as `tmp_path`, are sent to every process, within the limits of `run`. Each
-    process runs the class's set-up and tear-down itself.
+    process runs the class's set-up and tear-down itself. If only a method is decorated, the test
+    runner's own process runs them too.
     """
     if callable(processes):
         raise TypeError("Write @multiprocess(processes=...), with the parentheses.")
@@ -32,6 +36,9 @@ def multiprocess(
         if inspect.isclass(test):
             for name, method in _isolation.test_methods(test).items():
                 setattr(test, name, decorate(method))
+            if not _processes.inside_worker:  # They may need the job, which this process is not in.
+                for name in filter(functools.partial(hasattr, test), _HOOKS + _HOOKS_OF_PYTEST):
+                    setattr(test, name, classmethod(_nothing) if name.lower().endswith("class") else _nothing)
             return test
 
         @functools.wraps(test)
@@ -51,6 +58,10 @@ def multiprocess(
         return wrapper
 
     return decorate
+
+
+def _nothing(_: Any) -> None:
+    pass
 
 
 def _run_function(where: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from muster.runtime import _checks, _spawn, _text
 from muster.testing import _messages
 from muster.testing._faults import Fault, Kill
 
+_KEPT_JOBS = 4  # Of different sizes or environments. The one that has idled longest makes way.
 _KEPT_LINES = 200
 _ECHO_SECONDS = 0.2  # For the reports of other processes that failed at the same time.
 
@@ -86,6 +87,8 @@ def run(
         raise
     if _kept:
         _kept[-1][key] = pool
+        if len(_kept[-1]) > _KEPT_JOBS:
+            _kept[-1].pop(next(iter(_kept[-1]))).close()
     else:
         pool.close()
     return results
@@ -148,7 +151,11 @@ class _Pool:
         replies: dict[int, dict[str, Any]] = {}
         while len(replies) < len(self._connections):
             self._collect(replies, 0.02)
-            failed = any("result" not in reply for reply in replies.values())
+            # After a skip the rest go on, since one of them may yet fail.
+            skipped = any("skip" in reply for reply in replies.values())
+            errors = [reply for reply in replies.values() if "error" in reply]
+            failed = any(not (skipped and reply["secondary"]) for reply in errors)
+            failed |= skipped and len(replies) == len(self._connections)
             self._check_deaths(faults, _ECHO_SECONDS if failed else 0)
             if failed:
                 self._collect(replies, 0)

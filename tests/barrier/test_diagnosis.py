@@ -97,6 +97,19 @@ def test_an_async_wait_is_no_divergence():
 
 
 @on_two
+def test_a_slow_callback_is_no_divergence():
+    if jax.process_index() == 0:
+        future = barrier.wait_async("a")
+        future.add_done_callback(lambda _: (time.sleep(3), barrier.wait("b")))
+        barrier.wait("the callback is added")
+    else:
+        barrier.wait("the callback is added")
+        barrier.wait("a")
+        barrier.wait("b")
+    assert barrier.all_gather(None, "c") == {0: None, 1: None}
+
+
+@on_two
 def test_a_cycle_that_another_thread_can_break_is_only_logged(tmp_path):
     def rescuer():
         with barrier.scope("shows that this thread uses barriers"):

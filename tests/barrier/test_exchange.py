@@ -17,6 +17,7 @@ Pair = collections.namedtuple("Pair", "left right")
 @dataclasses.dataclass
 class Metrics:
     loss: float
+    format: object = dataclasses.field(default=lambda loss: f"{loss:.2f}", metadata={"static": True})
 
 
 @on_two

@@ -164,6 +164,26 @@ def test_a_process_that_comes_too_late_is_named_and_saving_goes_on(tmp_path):
         s.check(manager, 2)
 
 
+@on_two
+def test_a_commit_stands_if_a_process_goes_missing_just_after_the_vote(tmp_path):
+    with s.crashing(tmp_path, keep=1) as manager:
+        s.save(manager, [1])
+    commit = _slot.Slot.commit
+
+    def commit_and_leave(slot):
+        commit(slot)
+        manager._job.abandon(None)
+
+    manager = s.manager(tmp_path, keep=1)
+    with on(1, mock.patch.object(_slot.Slot, "commit", commit_and_leave)):
+        s.save(manager, [2])
+        with pytest.raises(CheckpointError, match="step 2"):
+            manager.close()
+    barrier.wait()
+    s.recover(tmp_path, 2)
+
+
+@pytest.mark.compat
 def test_exiting_without_close_never_hangs(tmp_path):
     script = write_script(
         tmp_path,
@@ -213,8 +233,9 @@ def test_a_slow_store_holds_up_no_local_save_and_the_due_upload_moves(tmp_path):
 def test_a_failing_store_stops_no_local_save_and_is_retried(tmp_path):
     broken = mock.patch.object(_store.Store, "write", side_effect=OSError("the bucket is gone"))
     with logs() as messages, s.manager(tmp_path, every=2) as manager:
-        s.save(manager, [1])
-        manager.wait_until_finished()
+        with on(0, broken):  # A new run's first save does not need the store either.
+            s.save(manager, [1])
+            manager.wait_until_finished()
         with on(1, broken):
             s.save(manager, [2])
             with pytest.raises(CheckpointError, match=r"upload step 2: process 1.*bucket is gone"):

@@ -67,6 +67,24 @@ def test_persistent_retention(tmp_path):
     assert s.stored_steps(tmp_path) == [4, 8, 9]
 
 
+def test_retention_spares_a_directory_that_only_looks_like_a_step(tmp_path):
+    with s.manager(tmp_path, every=1, max_to_keep=1, asynchronous=False) as manager:
+        (tmp_path / "store" / "20261225").mkdir()
+        (tmp_path / "store" / "20261225" / "eval.json").touch()
+        s.save(manager, [1, 2, 3])
+    assert s.stored_steps(tmp_path) == [3, 20261225]
+
+
+def test_of_two_saves_of_one_step_the_later_wins(tmp_path):
+    s.train(tmp_path, [0])
+    with s.crashing(tmp_path, hosts=[1]) as manager:
+        s.check(manager, 0)
+        assert manager.save(0, s.state(5), process_state=s.position(5), force=True)
+    s.train(tmp_path, [1], hosts=[1])
+    with s.crashing(tmp_path, hosts=[1]) as manager:
+        s.check(manager, 0, salt=5, step=0)
+
+
 @pytest.mark.compat
 @pytest.mark.parametrize("staged", [False, True])
 def test_the_state_may_be_donated_deleted_or_changed_right_after_save(tmp_path, staged):

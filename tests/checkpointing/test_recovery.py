@@ -2,13 +2,14 @@
 
 import itertools
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 from muster import barrier, testing
-from muster.checkpointing import CheckpointError
+from muster.checkpointing import CheckpointError, _slot
 from tests.checkpointing import scenario as s
 from tests.helpers import logs
 
@@ -164,6 +165,19 @@ def test_it_never_starts_over_silently(tmp_path):
         s.once(testing.damage_file, s.host(tmp_path, host), manifest=True)
     with s.crashing(tmp_path) as manager, pytest.raises(CheckpointError, match="checksum"):
         manager.restore(s.state(0))
+    with s.crashing(tmp_path) as manager, pytest.raises(CheckpointError, match="none can be"):
+        s.save(manager, [0])
+
+
+@testing.multiprocess(processes=2)
+def test_an_old_timeline_on_a_returning_host_loses_to_a_newer_one_that_is_half_replaced(tmp_path):
+    s.train(tmp_path, [8, 9], store=False)
+    s.train(tmp_path, [99, 100], store=False, hosts=[0, 2])
+    failing = mock.patch.object(_slot.Slot, "write", side_effect=OSError)
+    with failing, pytest.raises(CheckpointError):  # The timeline is recorded, but no commit.
+        s.train(tmp_path, [101], store=False, hosts=[0, 2])
+    barrier.wait()
+    s.recover(tmp_path, 100, store=False)
 
 
 @on_four

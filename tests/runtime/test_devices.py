@@ -25,6 +25,13 @@ def test_it_returns_once_every_device_has_computed_and_retries_those_that_fail()
     assert runtime.wait_for_devices_ready() is None
 
 
+def test_the_timeout_covers_a_back_end_that_does_not_start():
+    over = threading.Event()
+    with mock.patch.object(jax, "devices", lambda: over.wait(60)), pytest.raises(TimeoutError, match="did not start"):
+        runtime.wait_for_devices_ready(timeout=0.1)
+    over.set()
+
+
 def test_bad_arguments():
     for arguments in ({"slice_count": 0}, {"slice_count": 2}, {"slice_count": 1, "timeout": 0}):
         with pytest.raises(ValueError, match=r"slice_count|timeout"):

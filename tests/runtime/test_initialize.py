@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import subprocess
 from unittest import mock
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from muster import runtime
-from muster.runtime import _jax, _launchers
+from muster.runtime import _jax, _launchers, _rendezvous
 from tests.helpers import logs
 
 TORCH = {
@@ -102,6 +103,19 @@ def test_launchers_supply_the_arguments_and_explicit_ones_win(start):
 def test_slurm_steps_meet_at_the_first_node_on_ports_of_their_own(start):
     addresses = {start(STEP | {"SLURM_STEP_ID": str(step)})[1].args[0] for step in range(5)}
     assert len(addresses) == 5 and {address.split(":")[0] for address in addresses} == {"rack1n03"}
+
+
+def test_an_interactive_step_and_a_launcher_inside_a_step_are_not_slurms_job(start):
+    with mock.patch.object(os, "isatty", return_value=True):
+        assert not start(STEP | {"SLURM_PTY_PORT": "1"})[0].started
+    assert start(STEP | TORCH)[1].args == ("head:29500", 4, 1)
+
+
+def test_the_address_that_a_killed_job_left_is_ignored(tmp_path):
+    with subprocess.Popen(["true"]) as dead:
+        (tmp_path / "stale").symlink_to(f"127.0.0.1:1 {dead.pid}")
+    (tmp_path / "live").symlink_to(f"127.0.0.1:2 {os.getpid()}")
+    assert [_rendezvous._read_link(tmp_path / name) for name in ("stale", "live")] == ["", "127.0.0.1:2"]
 
 
 def test_mpirun_inside_a_slurm_step_is_mpirun(start):

@@ -111,6 +111,19 @@ class TestPytestClass:
         assert barrier.unique_name("x").endswith("-3")
 
 
+class TestSubclass(TestPytestClass):
+    def test_its_own_cases_are_isolated_too(self):
+        assert barrier.unique_name("x") == self.first[:-1] + "2"
+
+
+@testing.isolated_barriers
+class SubTests(unittest.TestCase):
+    def test_each_has_a_scope(self):
+        for number in range(2):
+            with self.subTest(number):
+                self.assertEqual(barrier.unique_name("x")[-2:], "-1")
+
+
 @testing.isolated_barriers
 class AsyncCase(unittest.IsolatedAsyncioTestCase):
     async def test_coroutines_are_isolated(self):
@@ -121,7 +134,7 @@ class AsyncCase(unittest.IsolatedAsyncioTestCase):
 @testing.multiprocess(processes=2)
 class OnProcessesUnderAbsl(parameterized.TestCase, absltest.TestCase):
     def setUp(self):
-        self.everyone = barrier.all_gather(jax.process_index())
+        self.everyone = barrier.all_gather(jax.process_index(), processes=[0, 1])
 
     @parameterized.parameters(1, 2)
     def test_set_up_runs_on_every_process(self, value):

@@ -89,6 +89,18 @@ def test_a_failure_is_reported_and_no_child_outlives_the_call(tmp_path, monkeypa
     until(lambda: all(map(gone, pids)), timeout=10)
 
 
+def skip_or_fail():
+    if jax.process_index() == 1:
+        pytest.skip("not here")
+    time.sleep(1)
+    raise ValueError("but here")
+
+
+def test_a_skip_on_one_process_hides_no_failure_on_another():
+    with pytest.raises(testing.ProcessFailure, match="but here"):
+        testing.run(skip_or_fail)
+
+
 def process_id():
     return os.getpid()
 
