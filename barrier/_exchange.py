@@ -57,7 +57,7 @@ def _share(
         if member.index in senders:
             problem = (
                 f"Process {member.index} cannot send its value at {label!r}: {error}. Send up to "
-                f"{_text.size(LARGEST_VALUE)} of JSON values, bytes and host-local arrays, in pytrees."
+                f"{_text.size(LARGEST_VALUE)} of JSON values, bytes and host-local arrays."
             )
             # It arrives all the same, to fail the others, but does not wait for them.
             refusal = {key: _REFUSAL + _text.printable(problem).encode()}

@@ -99,9 +99,8 @@ def ram_directory():
 
 
 def print_machine():
-    print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, jax {jax.__version__}"
-    )
+    versions = f"Python {platform.python_version()}, jax {jax.__version__}"
+    print(f"{os.cpu_count()} cores, {platform.machine()}, {versions}")
 
 
 def print_table(title, headers, rows):

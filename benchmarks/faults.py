@@ -79,7 +79,9 @@ def answers(name):
         for _, fault, before, after, hosts, _ in FAULTS:
             fault(copy := shutil.copytree(root / str(before), root / "copy"))
             try:
-                found = common.launch(recover, name, copy, after, hosts, processes=len(hosts), timeout=120)
+                found = common.launch(
+                    recover, name, copy, after, hosts, processes=len(hosts), timeout=120
+                )
                 yield found[0] if len(set(found)) == 1 else "**wrong values, no error**"
             except testing.ProcessFailure as failure:
                 yield "hang" if str(failure).startswith("Timed out") else "error"
@@ -90,5 +92,12 @@ if __name__ == "__main__":
     common.print_machine()
     columns = [list(answers(name)) for name in MANAGERS]
     rows = [[fault[0], *found, fault[-1]] for fault, *found in zip(FAULTS, *columns, strict=True)]
-    scores = [sum(found == fault[-1] for found, fault in zip(column, FAULTS, strict=True)) for column in columns]
-    common.print_table("The restored step", ["then", *MANAGERS, "right answer"], [*rows, ["right", *scores, len(FAULTS)]])
+    scores = [
+        sum(found == fault[-1] for found, fault in zip(column, FAULTS, strict=True))
+        for column in columns
+    ]
+    common.print_table(
+        "The restored step",
+        ["then", *MANAGERS, "right answer"],
+        [*rows, ["right", *scores, len(FAULTS)]],
+    )

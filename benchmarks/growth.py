@@ -5,6 +5,7 @@ python -m benchmarks.growth [size] [flat] [hosts]
 
 import argparse
 import collections
+import functools
 import statistics
 import threading
 import time
@@ -58,25 +59,44 @@ def measure_size(root, shapes):
 
 def size():
     rows = []
-    for leaves, mebibytes in [(32, 205), (32, 1024), (32, 2048), (1000, 16), (3000, 48), (10000, 160)]:
+    for leaves, mebibytes in [
+        (32, 205),
+        (32, 1024),
+        (32, 2048),
+        (1000, 16),
+        (3000, 48),
+        (10000, 160),
+    ]:
         with common.ram_directory() as root:
             r = common.worst(common.launch(measure_size, root, common.even(leaves, mebibytes)))
         timings = [ms(r["commit"]), f"{1e3 * r['commit'] / mebibytes:.2f}", ms(r["restore"])]
-        rows.append([leaves, mebibytes, *timings, f"{r['save peak']:.0f}", f"{r['restore peak']:.0f}", r["files"]])
+        rows.append(
+            [
+                leaves,
+                mebibytes,
+                *timings,
+                f"{r['save peak']:.0f}",
+                f"{r['restore peak']:.0f}",
+                r["files"],
+            ]
+        )
     headers = ["leaves", "MiB", "save to commit, ms", "ms a MiB", "restore, ms"]
-    common.print_table("Size", [*headers, "MiB beyond the slots to save", "MiB to restore", "files"], rows)
+    common.print_table(
+        "Size", [*headers, "MiB beyond the slots to save", "MiB to restore", "files"], rows
+    )
 
 
 def measure_flat(root, shapes, saves):
     traffic = collections.Counter()
+
+    def counted(call, *args):
+        result = call(*args)
+        traffic.update(requests=1, bytes=len(repr((args, result))))
+        return result
+
+    store = _jax.coordinator()
     for name in ("set", "read_all", "barrier", "delete"):
-
-        def counted(*args, call=getattr(_jax.coordinator(), name)):
-            result = call(*args)
-            traffic.update(requests=1, bytes=len(repr((args, result))))
-            return result
-
-        setattr(_jax.coordinator(), name, counted)
+        setattr(store, name, functools.partial(counted, getattr(store, name)))
     target = common.abstract(shapes, 1)
     state, system = common.make(target), open_system("Muster", root, target)
     process, rows = psutil.Process(), []
@@ -85,9 +105,26 @@ def measure_flat(root, shapes, saves):
         system.save(step, state, process_state=step)
         system.wait()
         if step in (10, 100, saves):
-            disk = sum(path.stat().st_size for path in (root / f"host-{jax.process_index()}").rglob("slot-*"))
-            usage = [f"{private_memory() / MIB:.1f}", process.num_fds(), threading.active_count(), f"{disk / MIB:.1f}"]
-            rows.append([jax.process_count(), len(shapes), step, *usage, traffic["requests"], traffic["bytes"]])
+            disk = sum(
+                path.stat().st_size
+                for path in (root / f"host-{jax.process_index()}").rglob("slot-*")
+            )
+            usage = [
+                f"{private_memory() / MIB:.1f}",
+                process.num_fds(),
+                threading.active_count(),
+                f"{disk / MIB:.1f}",
+            ]
+            rows.append(
+                [
+                    jax.process_count(),
+                    len(shapes),
+                    step,
+                    *usage,
+                    traffic["requests"],
+                    traffic["bytes"],
+                ]
+            )
     return rows
 
 
@@ -95,9 +132,13 @@ def flat():
     rows = []
     for processes, leaves, saves in [(2, 32, 1000), (2, 1000, 10), (6, 32, 10)]:
         with common.ram_directory() as root:
-            rows += common.launch(measure_flat, root, common.even(leaves, 16), saves, processes=processes)[-1]
+            rows += common.launch(
+                measure_flat, root, common.even(leaves, 16), saves, processes=processes
+            )[-1]
     headers = ["processes", "leaves", "saves", "MiB", "open files", "threads", "disk, MiB"]
-    common.print_table("Pure FSDP, the last process", [*headers, "coordinator requests a save", "and bytes"], rows)
+    common.print_table(
+        "Pure FSDP, the last process", [*headers, "coordinator requests a save", "and bytes"], rows
+    )
 
 
 def hosts():
@@ -110,7 +151,12 @@ def hosts():
         start = time.perf_counter()
         placement = _placement.place(sites, 2, grids, leaves)
         table = [
-            _layout.Leaf(("layer", i, "kernel"), Spec("jax", "float32", (1024 * len(grids[grid]),)), (1024,), number)
+            _layout.Leaf(
+                ("layer", i, "kernel"),
+                Spec("jax", "float32", (1024 * len(grids[grid]),)),
+                (1024,),
+                number,
+            )
             for i, ((grid, _), number) in enumerate(zip(leaves, placement.leaf_maps, strict=True))
         ]
         layout = _layout.Layout(table, placement.maps, [], [])
@@ -122,11 +168,16 @@ def hosts():
         planning = time.perf_counter() - start
 
         timeline = Timeline.first()
-        saves = [Save(f"{timeline.id}-{step}", timeline.id, step, count, layout.shared) for step in (1, 2)]
+        saves = [
+            Save(f"{timeline.id}-{step}", timeline.id, step, count, layout.shared)
+            for step in (1, 2)
+        ]
         inventories = [
             {
                 "timelines": [timeline._asdict()],
-                "holdings": [{"save": s._asdict(), "committed": True, "bundles": held[p]} for s in saves],
+                "holdings": [
+                    {"save": s._asdict(), "committed": True, "bundles": held[p]} for s in saves
+                ],
                 "damage": [],
             }
             for p in range(count)
@@ -134,8 +185,21 @@ def hosts():
         start = time.perf_counter()
         assert _catalog.join(inventories, None).latest == 2
         sizes = [len(_records.dumps(layout.table())) + checksums, len(_records.dumps(inventories))]
-        rows.append([f"{count:,}", ms(planning), ms(time.perf_counter() - start), *(f"{n / 1024:,.0f}" for n in sizes)])
-    headers = ["hosts", "plan a save, ms", "plan a restore, ms", "manifest, KiB", "survey each process reads, KiB"]
+        rows.append(
+            [
+                f"{count:,}",
+                ms(planning),
+                ms(time.perf_counter() - start),
+                *(f"{n / 1024:,.0f}" for n in sizes),
+            ]
+        )
+    headers = [
+        "hosts",
+        "plan a save, ms",
+        "plan a restore, ms",
+        "manifest, KiB",
+        "survey each process reads, KiB",
+    ]
     common.print_table("Simulated hosts", headers, rows)
 
 

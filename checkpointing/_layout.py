@@ -206,6 +206,6 @@ class Layout:
         return self.private_pieces([*map(Spec.parse, description["specs"])])
 
     def local_leaves(self, description: dict[str, Any]) -> dict[int, tuple[Spec, Any]]:
-        """Each host-local leaf's spec in a private bundle, and its encoded value if it is Python's."""
+        """Each host-local leaf's spec in a private bundle, and a Python leaf's encoded value."""
         entries = zip(self.local, description["specs"], description["values"], strict=True)
         return {i: (Spec.parse(spec), value) for i, spec, value in entries}

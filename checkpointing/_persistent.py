@@ -151,7 +151,9 @@ class PersistentTier:
                 if OWN_ITEM in (metadata.get("item_handlers") or ()):
                     raise Damage(f"{self.files.url(f'{name}/{OWN_ITEM}')} is missing")
                 identity = f"orbax-{name}-{metadata.get('commit_timestamp_nsecs')}"
-            stray = not metadata and not any(f.endswith(TREE_METADATA) for f in self.files.files(name))
+            stray = not metadata and not any(
+                f.endswith(TREE_METADATA) for f in self.files.files(name)
+            )
             return Step(name, number, Save(identity, _timeline.FOREIGN, number), stray=stray)
         except Damage as error:
             return Step(name, number, damage=str(error))
@@ -161,7 +163,9 @@ class PersistentTier:
         self._check_ownership()
         for old in self.steps():
             if old.number == step and old.save and (old.stray or not self._is_ours(old, timeline)):
-                raise CheckpointError(f"{self.files.url(old.name)} is not this run's. Move it away.")
+                raise CheckpointError(
+                    f"{self.files.url(old.name)} is not this run's. Move it away."
+                )
             unfinished = not old.save and not old.damage
             if unfinished and self._was_started_by_muster(old.name):
                 self.files.delete(old.name)

@@ -11,7 +11,7 @@ from muster.runtime import _jax
 
 
 class _Poller:
-    """JAX's service must see each of a row of consecutive numbers once, however steps are spaced."""
+    """JAX's service must see consecutive numbers, each once, however the steps are spaced."""
 
     def __init__(self) -> None:
         self.notices = 0

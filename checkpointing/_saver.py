@@ -186,7 +186,11 @@ class Saver:
                 if not self._job.abandoned:
                     logging.error("%s", self.error)
             self._upload_owed |= upload and not draft.refused
-            if draft.slot and draft.slot.state == "json" and isinstance(error, barrier.BarrierError):
+            if (
+                draft.slot
+                and draft.slot.state == "json"
+                and isinstance(error, barrier.BarrierError)
+            ):
                 # All had voted for it before one went missing, so a restart may have it. If this
                 # job goes on instead, its next save takes the slot back.
                 self._inherited = self._held()

@@ -136,7 +136,7 @@ class CheckpointManager:
         return self._datasets
 
     def restore(self, step: int | None, args: Any = None) -> Any:
-        """As in Orbax, `abstract_state` is the target. Of `args.state`, `partial_restore` counts."""
+        """As in Orbax, the target is `abstract_state`. `args.state` may set `partial_restore`."""
         args = args or ocp.args.Composite()
         _check_items(args, needs_state=False)
         _refuse("The restore's args", transforms=getattr(args.get("state"), "transforms", None))

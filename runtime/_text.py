@@ -7,7 +7,7 @@ _MOST_RANGES = 8
 
 
 def printable(text: object) -> str:
-    """Spells out control characters, so that users' text cannot steer a terminal or forge a line."""
+    """Escapes control characters, so that users' text can steer no terminal and forge no line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 

@@ -1,4 +1,4 @@
-"""Faults for tests. They act from outside, on the events that a save reports to `jax.monitoring`."""
+"""Faults for tests. They act from outside, on the events that saves send to `jax.monitoring`."""
 
 import dataclasses
 import os

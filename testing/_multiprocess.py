@@ -38,7 +38,11 @@ def multiprocess(
                 setattr(test, name, decorate(method))
             if not _processes.inside_worker:  # They may need the job, which this process is not in.
                 for name in filter(functools.partial(hasattr, test), _HOOKS + _HOOKS_OF_PYTEST):
-                    setattr(test, name, classmethod(_nothing) if name.lower().endswith("class") else _nothing)
+                    setattr(
+                        test,
+                        name,
+                        classmethod(_nothing) if name.lower().endswith("class") else _nothing,
+                    )
             return test
 
         @functools.wraps(test)

@@ -23,10 +23,20 @@ def train(stack, root, steps=8):
     def bits(leaf):
         if not isinstance(leaf, jax.Array):
             return np.asarray(leaf).tobytes()
-        raw = jax.random.key_data(leaf) if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
-        return str(leaf.dtype), leaf.sharding.memory_kind, [np.asarray(s.data).tobytes() for s in raw.addressable_shards]
+        raw = (
+            jax.random.key_data(leaf)
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            else leaf
+        )
+        return (
+            str(leaf.dtype),
+            leaf.sharding.memory_kind,
+            [np.asarray(s.data).tobytes() for s in raw.addressable_shards],
+        )
 
-    return restored and (restored.step, restored.sources["local"]), [*map(bits, jax.tree.leaves(state))]
+    return restored and (restored.step, restored.sources["local"]), [
+        *map(bits, jax.tree.leaves(state))
+    ]
 
 
 @pytest.mark.compat
@@ -47,7 +57,10 @@ def test_a_stack_is_killed_wiped_and_resumed_bit_for_bit(tmp_path, stack):
 def test_quickstart_alone_and_then_under_the_launcher(tmp_path):
     arguments = [EXAMPLES / "quickstart.py", tmp_path / "local", tmp_path / "store"]
     assert command(sys.executable, *arguments).stdout == "Trained from step 0 to step 99.\n"
-    assert "[1] Trained from step 100 to step 99." in command(*MUSTER, "run", "-n", "2", *arguments).stdout
+    assert (
+        "[1] Trained from step 100 to step 99."
+        in command(*MUSTER, "run", "-n", "2", *arguments).stdout
+    )
 
 
 def test_barriers():

@@ -17,7 +17,9 @@ Pair = collections.namedtuple("Pair", "left right")
 @dataclasses.dataclass
 class Metrics:
     loss: float
-    format: object = dataclasses.field(default=lambda loss: f"{loss:.2f}", metadata={"static": True})
+    format: object = dataclasses.field(
+        default=lambda loss: f"{loss:.2f}", metadata={"static": True}
+    )
 
 
 @on_two

@@ -169,7 +169,7 @@ def test_two_threads_under_one_name_raise():
         future = barrier.wait_async("contested")
         with concurrent.futures.ThreadPoolExecutor() as pool:
             second = pool.submit(contextvars.copy_context().run, barrier.wait, "contested")
-            with pytest.raises(barrier.BarrierError, match="its own barrier.scope"):
+            with pytest.raises(barrier.BarrierError, match=r"its own barrier\.scope"):
                 second.result(60)
     barrier.wait()
     if jax.process_index() != 0:

@@ -290,12 +290,14 @@ def test_a_peer_that_dies_in_mid_transfer_fails_the_save_for_the_survivor(tmp_pa
         from muster import checkpointing, runtime
 
         runtime.initialize()
-        options = checkpointing.CheckpointManagerOptions(timeout=4, enable_async_checkpointing=False)
-        manager = checkpointing.CheckpointManager(f"{__file__}.{jax.process_index()}", options=options)
+        settings = {"timeout": 4, "enable_async_checkpointing": False}
+        options = checkpointing.CheckpointManagerOptions(**settings)
+        local = f"{__file__}.{jax.process_index()}"
+        manager = checkpointing.CheckpointManager(local, options=options)
         manager.save(1, np.ones(1 << 20))
         if jax.process_index() == 1:
-            send = os.sendfile
-            os.sendfile = lambda *args: (send(*args[:3], 1000), os.kill(os.getpid(), signal.SIGKILL))
+            send, me = os.sendfile, os.getpid()
+            os.sendfile = lambda *args: (send(*args[:3], 1000), os.kill(me, signal.SIGKILL))
         try:
             manager.save(2, np.ones(1 << 20))
         except checkpointing.CheckpointError as error:

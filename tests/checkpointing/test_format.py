@@ -1,6 +1,6 @@
 """What is on disk. `fixtures/format-N` holds a checkpoint of each released format version.
 
-A fixture is never written again. For a new version, run `python -m tests.checkpointing.test_format`.
+A fixture is never written again. For a new one: `python -m tests.checkpointing.test_format`.
 """
 
 import json

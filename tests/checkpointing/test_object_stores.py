@@ -24,7 +24,7 @@ pytestmark = pytest.mark.compat
 
 
 class Relay:
-    """Forwards connections. While the file `armed` exists, the first array upload brings it down."""
+    """Forwards connections. While the file `armed` exists, an array upload brings it down."""
 
     def __init__(self, port, switches):
         self.port, self.armed, self.down = port, switches / "armed", switches / "down"

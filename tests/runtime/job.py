@@ -5,7 +5,5 @@ import sys
 from muster import barrier, runtime
 
 result = runtime.initialize()
-print(
-    f"started={result.started} {result.launcher} {sorted(barrier.all_gather(sys.argv[1]).values())}\n",
-    end="",
-)
+names = sorted(barrier.all_gather(sys.argv[1]).values())
+sys.stdout.write(f"started={result.started} {result.launcher} {names}\n")

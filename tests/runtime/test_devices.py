@@ -27,7 +27,10 @@ def test_it_returns_once_every_device_has_computed_and_retries_those_that_fail()
 
 def test_the_timeout_covers_a_back_end_that_does_not_start():
     over = threading.Event()
-    with mock.patch.object(jax, "devices", lambda: over.wait(60)), pytest.raises(TimeoutError, match="did not start"):
+    with (
+        mock.patch.object(jax, "devices", lambda: over.wait(60)),
+        pytest.raises(TimeoutError, match="did not start"),
+    ):
         runtime.wait_for_devices_ready(timeout=0.1)
     over.set()
 

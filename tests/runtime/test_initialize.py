@@ -115,7 +115,10 @@ def test_the_address_that_a_killed_job_left_is_ignored(tmp_path):
     with subprocess.Popen(["true"]) as dead:
         (tmp_path / "stale").symlink_to(f"127.0.0.1:1 {dead.pid}")
     (tmp_path / "live").symlink_to(f"127.0.0.1:2 {os.getpid()}")
-    assert [_rendezvous._read_link(tmp_path / name) for name in ("stale", "live")] == ["", "127.0.0.1:2"]
+    assert [_rendezvous._read_link(tmp_path / name) for name in ("stale", "live")] == [
+        "",
+        "127.0.0.1:2",
+    ]
 
 
 def test_mpirun_inside_a_slurm_step_is_mpirun(start):

@@ -52,7 +52,8 @@ sys.argv[1:] = []
 if os.environ["RUNNER"] == "absltest":
     from test_suite import *
     absltest.main()
-sys.exit(pytest.main(["-s", "-p", "no:cacheprovider", os.path.dirname(__file__) + "/test_suite.py"]))
+suite = os.path.dirname(__file__) + "/test_suite.py"
+sys.exit(pytest.main(["-s", "-p", "no:cacheprovider", suite]))
 """
 
 
@@ -169,7 +170,8 @@ def test_multiprocess_reports_failures_and_skips_under_absltest(tmp_path):
 
             @testing.multiprocess(processes=2)
             def test_passes(self):
-                self.assertLen(barrier.all_gather(self.create_tempdir(str(jax.process_index())).full_path), 2)
+                own = self.create_tempdir(str(jax.process_index()))
+                self.assertLen(barrier.all_gather(own.full_path), 2)
 
             @testing.multiprocess(processes=2)
             def test_skips(self):
