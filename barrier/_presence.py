@@ -22,6 +22,7 @@ from muster.barrier._naming import Scope
 from muster.runtime import _jax, _text
 
 _FRAMES = 3
+_PLUMBING = ("/threading.py", "<frozen runpy>", "/runtime/_bootstrap.py")
 _MANY = 32  # From here on, one large request is cheaper than one for each process.
 _PATIENCE = 2.0  # Seconds after which a process counts as not answering.
 _LONGEST_REASON = 500
@@ -74,7 +75,7 @@ def status(meetings: Iterable[Meeting], may_arrive: bool) -> Status:
     frames: list[str] = []
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame and len(frames) < _FRAMES:
-        if frame.f_globals.get("__name__") not in ("threading", "runpy"):
+        if not frame.f_code.co_filename.endswith(_PLUMBING):
             frames.append(_naming.describe_line(frame.f_code, frame.f_lineno))
         frame = frame.f_back
     return Status(host=socket.gethostname(), waits=waits, frames=frames, may_arrive=may_arrive)

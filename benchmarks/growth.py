@@ -46,6 +46,8 @@ def measure_size(root, shapes):
     target = common.abstract(shapes, 2)
     state, system = common.make(target), open_system("Muster", root, target, max_to_keep=1)
 
+    jax.block_until_ready(state)
+
     def saves():
         return [timed(lambda i=i: (system.save(i, state), system.wait()))[0] for i in range(1, 8)]
 

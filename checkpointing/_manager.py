@@ -69,8 +69,8 @@ class CheckpointManager:
             job.close()
             raise
         self._watch = _preemption.Watch()
-        self._closed = False
-        self._finalizer = weakref.finalize(self, _leave, job, self._saver, self._watch, os.getpid())
+        self._closed, self._pid = False, os.getpid()
+        self._finalizer = weakref.finalize(self, _leave, job, self._saver, self._watch, self._pid)
         self._finalizer.atexit = False  # `weakref` may run its handler after JAX has shut down.
         _open_managers.add(self)
 
@@ -235,8 +235,8 @@ class CheckpointManager:
 
     def _abandon(self, error: BaseException | None) -> None:
         self._closed = True
-        if details := self._finalizer.detach():
-            _leave(*details[2], error)
+        if self._finalizer.detach():
+            _leave(self._job, self._saver, self._watch, self._pid, error)
 
     def _check_open(self) -> None:
         if self._closed:

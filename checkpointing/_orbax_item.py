@@ -82,7 +82,7 @@ class Item:
         base = self._store.spec(posixpath.join(self.path, part))
         if not self._ocdbt:
             return base
-        spec = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#ocdbt"}
+        spec: dict[str, Any] = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#ocdbt"}
         if storage:
             spec["config"] = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
             spec["target_data_file_size"] = storage.file_bytes or 2**31

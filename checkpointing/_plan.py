@@ -38,6 +38,7 @@ def _token(leaf: Any) -> Any:
 
 class Plan:
     def __init__(self, state: Any, index: int, sites: Sequence[Site], copies: int) -> None:
+        self.treedef: Any
         pairs, self.treedef = jax.tree_util.tree_flatten_with_path(state)
         values = [leaf for _, leaf in pairs]
         self.signature = signature(values)
@@ -135,7 +136,7 @@ def _empties(state: Any) -> list[tuple[Path, str]]:
         return not jax.tree.leaves(node, is_leaf=lambda child: child is not node)
 
     def kind(node: Any) -> str:
-        plain = {list: "List", tuple: "Tuple"}
+        plain: dict[type, str] = {list: "List", tuple: "Tuple"}
         return "Dict" if isinstance(node, Mapping) else plain.get(type(node), "None")
 
     pairs, _ = jax.tree_util.tree_flatten_with_path(state, is_leaf=childless)
@@ -149,7 +150,7 @@ class _Grids:
         self.replicas: list[list[Replicas]] = []
         self._numbers: dict[Any, int] = {}
 
-    def cut(self, array: jax.Array) -> tuple[int, _leaves.Shape]:
+    def cut(self, array: Any) -> tuple[int, _leaves.Shape]:
         shape, sharding = array.shape, array.sharding
         shard = tuple(sharding.shard_shape(shape))
         key = (sharding, tuple(size // step for size, step in zip(shape, shard, strict=True)))

@@ -120,7 +120,7 @@ class Reader:
     def read(self, bundle: int, pieces: list[Piece], buffers: Sequence[Any]) -> None:
         """Fills one padded buffer for each piece, taking each from the first good copy."""
         description = self.describe(bundle)
-        wanted = dict(zip(pieces, map(memoryview, buffers), strict=True))
+        wanted = {piece: memoryview(data) for piece, data in zip(pieces, buffers, strict=True)}
 
         def read_from(source: Source) -> None:
             name = source.read(self.save.id, bundle, list(wanted), list(wanted.values()))

@@ -130,7 +130,7 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
     def read() -> Restored:
         save = entry.save
         if not save.private:
-            summary = {"process_states": [None] * save.processes, "differing": []}
+            summary: dict[str, Any] = {"process_states": [None] * save.processes, "differing": []}
         elif job.index == 0:
             summary = _records.decode(job.notice, "the summary of the save")
         else:

@@ -249,9 +249,6 @@ class Saver:
                 self._upload_owed = True
             else:
                 self._persistent = upload.steps
-                upload.entry.stored = self._job.store and self._job.store.name(
-                    upload.entry.save.step
-                )
 
     def needs_timeline_for(self, step: int) -> bool:
         """Whether uploading a restored step must be a save of its own, to abandon later ones."""

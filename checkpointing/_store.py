@@ -26,7 +26,7 @@ def normalise(directory: str | os.PathLike[str]) -> str:
     text = os.fspath(directory)
     scheme, is_url, rest = text.partition("://")
     if scheme in _DRIVERS and is_url and rest.strip("/"):
-        return os.fspath(epath.Path(text))
+        return str(epath.Path(text))
     if is_url or not text.strip() or scheme.startswith(("gs:/", "s3:/")):
         raise ValueError(
             "The persistent directory must be a path, gs://BUCKET/... or s3://BUCKET/..., but is "

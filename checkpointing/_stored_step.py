@@ -104,7 +104,8 @@ class StepWriter:
     def _nodes(self, portable: bool) -> tuple[list[Node], list[tuple[Array, _layout.Box, Any]]]:
         layout = self._reader.layout
         local = layout.local_leaves(self._reader.describe(layout.shared)) if layout.local else {}
-        nodes, scalars = [Node(path, kind) for path, kind in layout.empties], []
+        nodes = [Node(path, kind) for path, kind in layout.empties]
+        scalars: list[tuple[Array, _layout.Box, Any]] = []
         for i, leaf in enumerate(layout.leaves):
             spec, encoded = (leaf.spec, None) if leaf.spec else local[i]
             value = _leaves.decode_value(encoded)

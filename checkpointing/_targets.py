@@ -47,6 +47,7 @@ class Assembly:
     """Lists the `wants` of a target. Once they are filled, `build` returns the state."""
 
     def __init__(self, target: Any, saved: Mapping[int, Saved], partial: bool) -> None:
+        self._treedef: Any
         pairs, self._treedef = jax.tree_util.tree_flatten_with_path(target)
         paths = [_leaves.path_of(keys) for keys, _ in pairs]
         numbers = {_leaves.identity(leaf.path): number for number, leaf in saved.items()}

@@ -160,7 +160,7 @@ def _slurm(environ: Environment) -> Launch | None:
     tasks = _tasks_per_node(environ)
     local_size = tasks[_number(environ, "SLURM_NODEID", high=len(tasks) - 1)]
     job = f"slurm {_text(environ, 'SLURM_JOB_ID')}.{step} {environ.get('SLURM_SRUN_COMM_PORT')}"
-    meet = functools.partial(_rendezvous.on_this_machine, job, rank)
+    meet: Callable[[], Meeting] = functools.partial(_rendezvous.on_this_machine, job, rank)
     if len(tasks) > 1:
         host = _first_host(_text(environ, "SLURM_STEP_NODELIST"))
         meet = functools.partial(_rendezvous.fixed, host, _port(environ, job), rank)

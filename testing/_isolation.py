@@ -133,7 +133,7 @@ def _isolate_pytest_class(cls: Any) -> None:
     cls.setup_method = setup_method
     inherited = cls.__init_subclass__.__func__ if "__init_subclass__" in vars(cls) else None
 
-    def init_subclass(subclass: Any, **kwargs: Any) -> None:
+    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
         if inherited:
             inherited(subclass, **kwargs)
         for name in test_methods(subclass).keys() & vars(subclass).keys():

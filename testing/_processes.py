@@ -70,7 +70,8 @@ def run(
     if beyond := [fault for fault in faults if fault.process >= size]:
         raise ValueError(f"{beyond[0]} names a process that a job of {size} does not have.")
     if isinstance(fn, functools.partial):
-        fn, args = _call, (fn.func, (*fn.args, *args), fn.keywords)
+        args = fn.func, (*fn.args, *args), fn.keywords
+        fn = _call
     request = {
         "call": _messages.encode((fn, args)),
         "path": [os.path.abspath(entry) for entry in sys.path],
