@@ -76,9 +76,9 @@ def measure_memory(root, count):
     manager = checkpointing.CheckpointManager(root / str(jax.process_index()))
     calls = {
         "barrier.wait": (count, lambda: barrier.wait()),
-        "barrier.all_gather": (count, lambda: barrier.all_gather(0.25)),
-        "barrier.broadcast": (count, lambda: barrier.broadcast(0.25)),
-        "manager.save": (count // 5, lambda: manager.save(next(numbers), 0.25)),
+        "barrier.all_gather": (count // 4, lambda: barrier.all_gather(0.25)),
+        "barrier.broadcast": (count // 4, lambda: barrier.broadcast(0.25)),
+        "manager.save": (count // 20, lambda: manager.save(next(numbers), 0.25)),
         "barrier.wait, a new name each time": (
             count // 20,
             lambda: barrier.wait(str(next(numbers))),
