@@ -45,13 +45,19 @@ def abstract(shapes, replicas):
     }
 
 
+NOISE = np.random.default_rng(0).integers(2**23, size=1 << 20, dtype=np.int32)
+
+
 def pattern(shape, index, step):
-    """Whole numbers, so that adding one at each step is exact, but as random as weights."""
-    size = [len(range(*part.indices(n))) for part, n in zip(index, shape, strict=True)]
-    noise = np.random.default_rng(index[0].start or 0).integers(
-        2**23, size=min(math.prod(size), 1 << 20)
-    )
-    return np.resize((noise + step).astype(np.float32), size)
+    """Some rows of a leaf: whole numbers, so that adding one is exact, but as random as weights.
+
+    A value depends on its place in the whole leaf alone, so it is the same under any sharding.
+    """
+    start, stop, _ = index[0].indices(shape[0])
+    row = math.prod(shape[1:])
+    places = np.arange(min((stop - start) * row, len(NOISE))) + start * row
+    values = (NOISE[places % len(NOISE)] + step).astype(np.float32)
+    return np.resize(values, (stop - start, *shape[1:]))
 
 
 def make(target, step=0):

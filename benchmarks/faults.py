@@ -74,7 +74,7 @@ FAULTS = [
 
 def answers(name):
     with common.ram_directory() as root:
-        for replicas in (1, 2):
+        for replicas in {fault[2] for fault in FAULTS}:
             common.launch(train, name, root / str(replicas), replicas, processes=4)
         for _, fault, before, after, hosts, _ in FAULTS:
             fault(copy := shutil.copytree(root / str(before), root / "copy"))
