@@ -123,10 +123,9 @@ def commit(job: Job, draft: Draft, new_timeline: Timeline | None) -> Entry:
         with _stats.phase(stats, "copy"):
             stats.bytes["copy"] = _fetch_copies(job, plan, slot, manifest)
         with _stats.phase(stats, "manifest"):
-            if new_timeline:
-                job.local.record(new_timeline)
-                if job.store and job.index == 0:
-                    job.store.record(new_timeline)
+            job.local.record(manifest.timeline, is_new=bool(new_timeline))
+            if new_timeline and job.store and job.index == 0:
+                job.store.record(new_timeline)
             slot.write(manifest)
     with job.together("recorded", problem), _stats.phase(stats, "record"):
         slot.commit()

@@ -65,9 +65,9 @@ class LocalTier:
             self.problems.append(str(error))
             return []
 
-    def record(self, timeline: Timeline) -> None:
-        if self._lane == 0:
-            path = self.path / _directory.TIMELINE
+    def record(self, timeline: Timeline, is_new: bool) -> None:
+        path = self.path / _directory.TIMELINE
+        if self._lane == 0 and (is_new or not path.exists()):
             data = _records.encode({"timeline": timeline._asdict()})
             _slot.write_then_rename(data, path.with_name(f"{path.name}.new"), path)
 

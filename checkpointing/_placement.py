@@ -62,14 +62,7 @@ def place(
     spreader = _Spreader(sites, copies)
     members = [np.array(replicas) for replicas in groups]
     shared = spreader.spread([(members[group], sizes[b]) for (group, _), b in bundles.items()])
-    # A process's own values go to those who keep its largest bundle too, if they are far enough.
-    # Then whichever hosts can restore the arrays can also restore these.
-    fellows = [np.array([process]) for process in range(len(sites))]
-    for bundle in sorted(sizes, key=sizes.__getitem__):
-        keepers = np.array(shared[bundle].writers + shared[bundle].receivers)
-        for process in shared[bundle].writers:
-            fellows[process] = keepers
-    private = spreader.spread([(np.array([p]), 1) for p in range(len(sites))], fellows)
+    private = spreader.spread([(np.array([p]), 1) for p in range(len(sites))], tag_along=True)
     leaf_maps = [numbers[grid, lane] for (grid, _), lane in zip(leaves, lanes, strict=True)]
     return Placement(leaf_maps, maps, shared + private)
 
@@ -96,27 +89,38 @@ class _Spreader:
         self._slices, self._machines, self._hosts = map(_numbered, zip(*sites, strict=True))
         self._copies = min(copies, int(self._hosts.max()) + 1)
         self._ring = np.argsort(np.lexsort((self._hosts, self._machines, self._slices)))
+        # For each writer, the replication and the keepers of its least replicated bundle.
+        self._fellows: dict[int, tuple[int, list[int]]] = {}
 
-    def spread(
-        self, bundles: list[tuple[Any, int]], preferred: list[Any] | None = None
-    ) -> list[Route]:
-        """Places one copy of every bundle at a time, largest first, on the least loaded."""
+    def spread(self, bundles: list[tuple[Any, int]], tag_along: bool = False) -> list[Route]:
+        """Places one copy of every bundle at a time, on the least loaded.
+
+        A bundle that could go to more places, or that may `tag_along`, follows the keepers of its
+        first writer's other bundles. Then hosts that can restore those can restore it too, even
+        after more losses than `copies` allows for, such as one in each replica.
+        """
         load = np.zeros(len(self._ring), np.int64)
         keepers: list[list[int]] = [[] for _ in bundles]
         order = sorted(
             range(len(bundles)),
-            key=lambda b: (-bundles[b][1], len(bundles[b][0]), self._ring[bundles[b][0][0]]),
+            key=lambda b: (len(bundles[b][0]), -bundles[b][1], self._ring[bundles[b][0][0]]),
         )
         for _ in range(self._copies):
             for bundle in order:
                 replicas, size = bundles[bundle]
                 if chosen := keepers[bundle]:
-                    near = preferred[bundle] if preferred else replicas
-                    keeper = self._next(chosen, near, load, size)
+                    replication, fellows = self._fellows[chosen[0]]
+                    follow = fellows if tag_along or replication < len(replicas) else []
+                    keeper = self._next(chosen, replicas, follow, load, size)
                 else:
                     keeper = int(replicas[load[replicas].argmin()])
                 chosen.append(keeper)
                 load[keeper] += size
+                known = self._fellows.get(keeper)
+                if keeper in replicas and (
+                    not known or (len(replicas) < known[0] and not tag_along)
+                ):
+                    self._fellows[keeper] = len(replicas), chosen
         return [
             Route(
                 tuple(keeper for keeper in chosen if keeper in replicas),
@@ -125,15 +129,18 @@ class _Spreader:
             for chosen, (replicas, _) in zip(keepers, bundles, strict=True)
         ]
 
-    def _next(self, chosen: list[int], preferred: Any, load: Any, size: int) -> int:
-        """The farthest from `chosen`; then one that has the data; then the least loaded."""
+    def _next(
+        self, chosen: list[int], replicas: Any, follow: list[int], load: Any, size: int
+    ) -> int:
+        """The farthest from `chosen`; then a replica; then one to `follow`; then the least loaded."""
         nearness = np.zeros(len(load), np.int8)
-        for level, weight in ((self._machines, 2), (self._slices, 4), (self._hosts, 8)):
+        for level, weight in ((self._machines, 4), (self._slices, 8), (self._hosts, 16)):
             shares = level == level[chosen[0]]
             for keeper in chosen[1:]:
                 shares |= level == level[keeper]
             nearness += shares * np.int8(weight)
-        nearness[preferred] -= 1
+        nearness[replicas] -= 2
+        nearness[follow] -= 1
         candidates = np.flatnonzero(nearness == nearness.min())
         # Going round a ring keeps the last bundles from finding only their own host unloaded, so
         # a small difference in load must not break it.

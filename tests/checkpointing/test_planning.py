@@ -157,6 +157,16 @@ def test_a_timeline_that_was_only_half_recorded_does_not_beat_one_with_commits()
     assert _catalog.join(hosts, None).latest == 9
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_replicated_leaves_and_own_values_survive_whatever_the_sharded_ones_do(seed):
+    rng, shards = random.Random(seed), 2 + seed % 3
+    sites = [Site(0, "machine", p) for p in range(2 * shards)]
+    pairs = [(cell, cell + shards) for cell in range(shards)]
+    leaves = [(grid, rng.randint(1, 1000)) for grid in [0, *rng.choices([0, 1], k=seed)]]
+    placement = _placement.place(sites, 2, [pairs, [tuple(range(len(sites)))]], leaves)
+    assert {tuple(sorted(r.writers + r.receivers)) for r in placement.routes} == set(pairs)
+
+
 def test_chunks_divide_their_shard():
     rng = random.Random(0)
     for _ in range(300):
