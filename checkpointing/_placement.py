@@ -132,7 +132,7 @@ class _Spreader:
     def _next(
         self, chosen: list[int], replicas: Any, follow: list[int], load: Any, size: int
     ) -> int:
-        """The farthest from `chosen`; then a replica; then one to `follow`; then the least loaded."""
+        """The farthest from `chosen`, then a replica, one to `follow`, and the least loaded."""
         nearness = np.zeros(len(load), np.int8)
         for level, weight in ((self._machines, 4), (self._slices, 8), (self._hosts, 16)):
             shares = level == level[chosen[0]]
