@@ -133,9 +133,10 @@ class Saver:
             draft.error, draft.refused = error, not isinstance(error, OSError | MemoryError)
         self._idle.clear()
         _threads.start(functools.partial(self._finish, draft, upload), "save")
-        if draft.refused and isinstance(draft.error, Exception):
+        # Not after a failed computation: the others may be stuck in it, and would never vote.
+        if isinstance(draft.error, TypeError | ValueError):
             self.wait()  # If any other process has accepted the step, this one must count it too.
-        if self.error or not draft.refused:
+        if not draft.refused or (self._idle.is_set() and self.error):
             self.stats.append(stats)
             self.ledger.accepted = step
             self.ledger.last_due = step if upload else self.ledger.last_due
