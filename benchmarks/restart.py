@@ -64,7 +64,7 @@ def recover(processes, cache):
 
 if __name__ == "__main__":
     common.print_machine()
-    rows = [recover(processes, cache) for processes in (1, 4) for cache in (False, True)]
+    rows = [recover(processes, cache) for processes, cache in [(1, False), (1, True), (4, False)]]
     common.print_table(
         "Seconds from SIGKILL to the next step",
         ["processes", "compilation cache", *STAGES, "total"],

@@ -118,7 +118,6 @@ def _train(
     environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     # The model is tiny, so most of the time would otherwise go into compiling it.
     environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    environment |= _spawn.compilation_cache(root / "cache")
     attempt, log = Attempt(), collections.deque[str](maxlen=30)
     progress = _terminal.progress(rich.progress.MofNCompleteColumn())
     task = progress.add_task(f"{title}: starting", total=steps)

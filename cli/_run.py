@@ -38,7 +38,7 @@ def run(
     failures = []
     with tempfile.TemporaryDirectory(prefix="muster-cache-") as cache, relay.installed():
         for attempt in range(restarts + 1):
-            environment = _spawn.compilation_cache(cache) if restarts else {}
+            environment = _spawn.compilation_cache(cache) if restarts and processes == 1 else {}
             environment["MUSTER_RESTART_COUNT"] = str(attempt)
             with _spawn.LocalJob([*arguments, *(args or [])], processes, _echo, environment) as job:
                 relay.attach(job)

@@ -168,7 +168,11 @@ def _start(target: Callable[..., None], *args: object) -> threading.Thread:
 
 
 def compilation_cache(directory: str | os.PathLike[str]) -> dict[str, str]:
-    """The variables that let a restart reuse compiled programs. The user's own values win."""
+    """The variables that let a restart reuse compiled programs. The user's own values win.
+
+    Not for several CPU processes: only process 0 can use the cache there, which gains nothing, and
+    on jax 0.12.1 the job then hangs in its first step.
+    """
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": os.fspath(directory),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
