@@ -16,7 +16,7 @@ from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._restore import Restored
 from muster.checkpointing._saver import Saver
 from muster.checkpointing._stats import SaveStats
-from muster.runtime import _checks
+from muster.runtime import _checks, _spare
 
 _GRACE = 2.0  # Seconds that a save in flight gets when the manager is left without `close`.
 _LARGEST_STEP = 2**63 - 1
@@ -54,6 +54,7 @@ class CheckpointManager:
     ) -> None:
         options = CheckpointManagerOptions() if options is None else options
         _options.expect("options", options, CheckpointManagerOptions)
+        _spare.reach(_spare.Point.MANAGER)
         job = self._job = Job(options)
         try:
             store = None
@@ -121,6 +122,7 @@ class CheckpointManager:
         if saved and not self._job.options.enable_async_checkpointing:
             saver.settle(uploads=True)
             saver.raise_error()
+        _spare.invite()
         return saved
 
     def restore(

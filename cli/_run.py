@@ -1,20 +1,32 @@
 """`muster run`."""
 
 import contextlib
+import enum
+import itertools
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
 
 from muster.cli import _terminal
-from muster.runtime import _spawn
+from muster.runtime import _compilation, _spawn
+from muster.runtime._bootstrap import Point
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Spare(enum.StrEnum):
+    NONE = "none"
+    IMPORTS = "imports"
+    SETUP = "setup"
+
+
+_FURTHEST = {Spare.NONE: None, Spare.IMPORTS: Point.IMPORTS, Spare.SETUP: Point.MANAGER}
 
 
 def run(
@@ -25,6 +37,14 @@ def run(
     ] = 1,
     restarts: Annotated[int, typer.Option(min=0, help="How often to restart after a failure.")] = 0,
     module: Annotated[bool, typer.Option("--module", "-m", help="SCRIPT names a module.")] = False,
+    spare: Annotated[
+        Spare,
+        typer.Option(
+            help="What the next restart does ahead of time: nothing, the script's opening "
+            "imports, or all of it up to the CheckpointManager (on accelerators, up to "
+            "initialize)."
+        ),
+    ] = Spare.IMPORTS,
 ) -> None:
     """Start a multi-process job on this machine.
 
@@ -34,23 +54,46 @@ def run(
     if not module and not os.path.isfile(script):
         raise _terminal.UsageError(f"{script} is not a file. Give the path of a Python script.")
     arguments = ["-m", script] if module else [os.path.abspath(script)]
-    relay = _Relay()
-    failures = []
-    with tempfile.TemporaryDirectory(prefix="muster-cache-") as cache, relay.installed():
-        for attempt in range(restarts + 1):
-            environment = _spawn.compilation_cache(cache) if restarts and processes == 1 else {}
-            environment["MUSTER_RESTART_COUNT"] = str(attempt)
-            with _spawn.LocalJob([*arguments, *(args or [])], processes, _echo, environment) as job:
-                relay.attach(job)
-                failure = job.wait()
-            if failure is None:
-                return
+    arguments += args or []
+    with tempfile.TemporaryDirectory(prefix="muster-cache-") as cache:
+        shared = _compilation.cache_variables(cache, processes) if restarts else {}
+
+        def start(attempt: int, held_at: Point | None) -> _spawn.LocalJob:
+            environment = shared | {"MUSTER_RESTART_COUNT": str(attempt)}
+            return _spawn.LocalJob(arguments, processes, _echo, environment, held_at=held_at)
+
+        if failure := _supervise(start, restarts, _FURTHEST[spare]):
+            raise typer.Exit(failure.exit_code)
+
+
+def _supervise(
+    start: Callable[[int, Point | None], _spawn.LocalJob], restarts: int, furthest: Point | None
+) -> _spawn.Failure | None:
+    """Runs attempts until one succeeds. If none does, returns the first failure."""
+    relay, failures = _Relay(), []
+    with relay.installed(), contextlib.ExitStack() as jobs:
+        job = jobs.enter_context(start(0, None))
+        for following in itertools.count(1):
+            relay.attach(job)
+            spare = None
+            # Not sooner, so that a spare never competes with the recovery before it.
+            if furthest and following <= restarts and (safe := job.wait_until_under_way()):
+                spare = jobs.enter_context(start(following, min(furthest, safe)))
+            if not (failure := job.wait()):
+                return None
+            job.close()
             failures.append(failure)
-            again = attempt < restarts and not relay.endings
-            sequel = f" Restart {attempt + 1} of {restarts}." if again else ""
+            again = following <= restarts and not relay.endings
+            sequel = f" Restart {following} of {restarts}." if again else ""
             _terminal.say(f"muster: {failure}.{sequel}", stderr=True)
             if not again:
-                raise typer.Exit(failures[0].exit_code)
+                break
+            if spare and not spare.release():
+                spare.close()
+                spare = None
+                _terminal.say("muster: the spare job had ended. Starting a new one.", stderr=True)
+            job = spare or jobs.enter_context(start(following, None))
+    return failures[0]
 
 
 def _echo(process: int, line: str) -> None:

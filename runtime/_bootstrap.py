@@ -1,30 +1,124 @@
-"""Runs a script as `python` would, and tells the launcher the moment that it fails.
+"""Runs a script as `python` would, holds it if it is a spare, and reports to the launcher.
 
 A failed process does not exit: it waits in JAX's shutdown barrier for peers that may be stuck in
-a collective. This file is run by path and imports no JAX, so that scripts can configure it first.
+a collective. So the launcher is told the moment that the script fails.
+
+This file is run by path and imports no JAX, so that scripts can configure it first.
 """
 
+import ast
+import enum
+import importlib.machinery
+import importlib.util
 import os
+import pathlib
 import runpy
+import select
+import site
 import sys
+from collections.abc import Iterator
+
+MODULE = "_muster_bootstrap"  # This module's name in a launched process.
 
 
-def _run(arguments: list[str]) -> None:
-    if arguments[0] == "-m":
-        sys.argv = arguments[1:]
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+class Point(enum.IntEnum):
+    """Where a spare can be held, in the order in which a script gets there."""
+
+    IMPORTS = 1
+    INITIALIZE = 2
+    MANAGER = 3
+
+
+class Launcher:
+    """A process's two pipes to its launcher. The process's own children inherit neither."""
+
+    def __init__(self, index: int, reports: int, gate: int, held_at: int) -> None:
+        self._index, self._reports, self._gate = index, reports, gate
+        self.held_at, self.invited = held_at, False
+        for descriptor in (reports, gate):
+            os.set_inheritable(descriptor, False)
+
+    def report(self, kind: str, value: int = 0) -> None:
+        os.write(self._reports, f"{self._index} {kind} {value:d}\n".encode())
+
+    def reach(self, point: Point) -> None:
+        if 0 < self.held_at <= point:
+            self.report("held")
+            gate = select.poll()  # It takes nothing, so one byte opens it for everyone.
+            gate.register(self._gate, select.POLLIN)
+            if not gate.poll()[0][1] & select.POLLIN:  # The launcher has died.
+                os._exit(1)
+            self.held_at = 0
+
+    def invite(self, furthest: Point) -> None:
+        self.invited = True
+        self.report("invites", furthest)
+
+
+def _import_libraries(path: str) -> bool:
+    """Runs a file's opening imports of libraries, and returns whether it has nothing else.
+
+    Any other statement, or a module of the user's, may set the variables that later imports read.
+    """
+    for statement in ast.parse(pathlib.Path(path).read_bytes(), path).body:
+        match statement:
+            case ast.Expr(ast.Constant()):
+                continue
+            case ast.Import(names) if all(_is_library(alias.name) for alias in names):
+                pass
+            case ast.ImportFrom(str(module), level=0) if _is_library(module):
+                pass
+            case _:
+                return False
+        exec(compile(ast.Module([statement], []), path, "exec"), {})
+    return True
+
+
+def _is_library(module: str) -> bool:
+    top = module.partition(".")[0]
+    if top == "muster":  # It may be an editable install.
+        return True
+    if not (spec := importlib.util.find_spec(top)):
+        return False
+    roots = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    return spec.origin in ("built-in", "frozen") or all(
+        any(map(pathlib.Path(place).is_relative_to, roots)) for place in places
+    )
+
+
+def _files_of(module: str) -> Iterator[str]:
+    """The sources that `python -m module` runs, in order, found without running any."""
+    top, *rest = [*module.split("."), "__main__"]
+    spec = importlib.util.find_spec(top)
+    for name in [*rest, ""]:
+        if not spec or (spec.origin and not spec.origin.endswith(".py")):
+            return
+        if spec.origin:
+            yield spec.origin
+        places = list(spec.submodule_search_locations or ())
+        spec = importlib.machinery.PathFinder.find_spec(name, places)
+
+
+def _run(arguments: list[str], launcher: Launcher) -> None:
+    as_module = arguments[0] == "-m"
+    sys.argv = arguments[1:] if as_module else arguments
+    target = sys.argv[0]
+    sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(target)))
+    if launcher.held_at == Point.IMPORTS:
+        all(map(_import_libraries, _files_of(target) if as_module else [target]))
+        launcher.reach(Point.IMPORTS)
+        importlib.invalidate_caches()
+    if as_module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
-        sys.argv = arguments
-        sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
-        runpy.run_path(arguments[0], run_name="__main__")
+        runpy.run_path(target, run_name="__main__")
 
 
-def _main() -> None:
-    report, index, arguments = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
+def _main(arguments: list[str], launcher: Launcher) -> None:
     status = 0
     try:
-        _run(arguments)
+        _run(arguments, launcher)
     except SystemExit as request:
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
         if not isinstance(request.code, int | None):
@@ -36,9 +130,11 @@ def _main() -> None:
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
     if status % 256:
-        os.write(report, f"{index} {status % 256}\n".encode())
+        launcher.report("ends", status % 256)
     sys.exit(status)
 
 
 if __name__ == "__main__":
-    _main()
+    sys.modules[MODULE] = sys.modules[__name__]
+    launcher = Launcher(*map(int, sys.argv[1:5]))
+    _main(sys.argv[5:], launcher)

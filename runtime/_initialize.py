@@ -1,7 +1,6 @@
 """Starts JAX's distributed system, or says why not."""
 
 import dataclasses
-import glob
 import os
 import re
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from muster.runtime import _checks, _jax, _launchers, _rendezvous, _text
+from muster.runtime import _checks, _compilation, _jax, _launchers, _rendezvous, _spare, _text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,8 @@ def initialize(
     """Starts JAX's distributed system under any launcher, or does nothing when alone.
 
     Every process calls this, before any JAX computation. Explicit arguments win over what the
-    launcher says.
+    launcher says. For several CPU processes it turns JAX's persistent compilation cache off, which
+    gains them nothing and can hang them.
 
     Args:
         coordinator_address: HOST:PORT where process 0 will listen.
@@ -47,6 +47,7 @@ def initialize(
         skip: True, or a reason as text, leaves the distributed system alone.
         **jax_kwargs: Passed on to `jax.distributed.initialize`.
     """
+    _spare.reach(_spare.Point.INITIALIZE)
     if reason := _reason_to_skip(skip):
         return _not_started(reason)
     address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS")
@@ -65,6 +66,7 @@ def initialize(
         if launcher := _left_to_jax(jax_kwargs):
             _check_in_time()
             jax.distributed.initialize(address, size, rank, **jax_kwargs)
+            _compilation.keep_cache_off_cpus()
             return Initialization(True, "JAX detected the cluster", launcher)
         if (address, size, rank) == (None, None, None):
             return _not_started("no launcher was found, so this is a single process")
@@ -74,9 +76,11 @@ def initialize(
 
     _check_in_time()
     if launch and not _jax.on_cloud_tpu() and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-        jax_kwargs.setdefault("local_device_ids", _launchers.local_gpus(launch, _visible_gpus()))
+        gpus = _launchers.local_gpus(launch, _launchers.visible_gpus())
+        jax_kwargs.setdefault("local_device_ids", gpus)
     with launch.meet() if launch and not address else _rendezvous.given(address or "") as address:
         _connect(address.strip(), size, rank, jax_kwargs)
+    _compilation.keep_cache_off_cpus()
     return Initialization(True, f"this is process {rank} of {size}, at {address}", launcher)
 
 
@@ -124,19 +128,14 @@ def _check_in_time() -> None:
         )
 
 
-def _visible_gpus() -> int | None:
-    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
-        if name in os.environ:
-            return len([gpu for gpu in os.environ[name].split(",") if gpu.strip()])
-    return len(glob.glob("/dev/nvidia[0-9]*")) or None
-
-
 def _connect(address: str, size: int | None, rank: int | None, jax_kwargs: dict[str, Any]) -> None:
-    if not re.fullmatch(r"\S+:\d{1,5}", address):
+    if not (match := re.fullmatch(r"\S+:([0-9]{1,5})", address)) or not 0 < int(match[1]) < 2**16:
         raise ValueError(f"The coordinator's address must be HOST:PORT, but is {address!r}.")
     jax_kwargs.setdefault("cluster_detection_method", "deactivate")
     loopback = address.startswith((f"{_rendezvous.LOOPBACK}:", "localhost:"))
     if loopback and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
         # The service has no password, and JAX would offer it on every interface.
         jax_kwargs.setdefault("coordinator_bind_address", address)
+    if loopback and rank:
+        _rendezvous.await_listener(int(match[1]))
     jax.distributed.initialize(address, size, rank, **jax_kwargs)

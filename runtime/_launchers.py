@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import importlib.util
 import os
 import re
@@ -36,6 +37,14 @@ def detect(environ: Environment) -> Launch | None:
     """The innermost launcher wins: `muster run` or torchrun may sit under mpirun, under Slurm."""
     readers = (_muster, _torchrun, _open_mpi, _mpich, _slurm, _torch_style)
     return next(filter(None, (read(environ) for read in readers)), None)
+
+
+def visible_gpus() -> int | None:
+    """How many GPUs this process can see, or None if that is unknown."""
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        if name in os.environ:
+            return len([gpu for gpu in os.environ[name].split(",") if gpu.strip()])
+    return len(glob.glob("/dev/nvidia[0-9]*")) or None
 
 
 def local_gpus(launch: Launch, visible: int | None) -> list[int] | None:

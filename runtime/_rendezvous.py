@@ -16,6 +16,7 @@ Meeting = contextlib.AbstractContextManager[str]
 
 LOOPBACK = "127.0.0.1"
 _PATIENCE = 300.0  # JAX's default for connecting.
+_HEAD_START = 10.0  # After these seconds, waiting and reporting are left to JAX.
 
 
 def given(address: str) -> Meeting:
@@ -29,6 +30,20 @@ def reserve(host: str) -> Iterator[str]:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         holder.bind((LOOPBACK if host == LOOPBACK else "", 0))
         yield f"{host}:{holder.getsockname()[1]}"
+
+
+def await_listener(port: int) -> None:
+    """Waits a while for a coordinator on this machine.
+
+    A gRPC client that comes a millisecond too soon tries again only after a second or more.
+    """
+    deadline = time.monotonic() + _HEAD_START
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            probe.settimeout(1)
+            if probe.connect_ex((LOOPBACK, port)) == 0:
+                return
+        time.sleep(0.01)
 
 
 def fixed(host: str, port: int, rank: int) -> Meeting:

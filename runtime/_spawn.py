@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import pathlib
-import queue
 import signal
 import subprocess
 import sys
@@ -13,9 +11,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Self
 
-from muster.runtime import _rendezvous
+from muster.runtime import _bootstrap, _rendezvous
+from muster.runtime._bootstrap import Point
 
-_BOOTSTRAP = pathlib.Path(__file__).with_name("_bootstrap.py")
 _AFTERSHOCKS = 0.03  # Seconds in which one death brings down the others, in any order.
 _LAST_WORDS = 1.0  # Seconds that a process which raised gets for its exit handlers.
 
@@ -52,12 +50,18 @@ class LocalJob:
         output: Output,
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
+        held_at: Point | None = None,
     ) -> None:
-        """Starts `python *arguments`. Its lines go to `output`, one at a time, from threads."""
+        """Starts `python *arguments`. Its lines go to `output`, one at a time, from threads.
+
+        With `held_at` the job is a spare: it stops there, and keeps its lines, until `release`.
+        """
         self._children: list[subprocess.Popen[str]] = []
         self._readers: list[threading.Thread] = []
-        self._ends: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
-        self._running = set(range(processes))
+        # What the processes have reported, by kind and then by process, in order of arrival.
+        self._news: dict[str, dict[int, int]] = {"ends": {}, "held": {}, "invites": {}}
+        self._changed = threading.Condition()
+        self._kept: list[tuple[int, str]] | None = [] if held_at else None
         self._output, self._printing = output, threading.Lock()
         with contextlib.ExitStack() as stack:
             address = stack.enter_context(_rendezvous.reserve(_rendezvous.LOOPBACK))
@@ -72,6 +76,9 @@ class LocalJob:
             reports, report = os.pipe()
             stack.callback(os.close, report)
             _start(self._read_reports, reports)
+            gate, self._key = os.pipe()
+            stack.callback(os.close, gate)
+            stack.callback(os.close, self._key)
             shared = {
                 **os.environ,
                 "PYTHONUNBUFFERED": "1",
@@ -81,8 +88,9 @@ class LocalJob:
             }
             shared.pop("JAX_COORDINATOR_ADDRESS", None)
             for index in range(processes):
-                command = [sys.executable, "-P", str(_BOOTSTRAP), str(report), str(index)]
-                self._spawn(index, [*command, *arguments], shared, [report, *descriptors])
+                link = [f"{number:d}" for number in (index, report, gate, held_at or 0)]
+                command = [sys.executable, "-P", _bootstrap.__file__, *link, *arguments]
+                self._spawn(index, command, shared, [report, gate, *descriptors])
             self._cleanup = stack.pop_all()
 
     def _spawn(self, index: int, command: list[str], env: dict[str, str], fds: list[int]) -> None:
@@ -98,38 +106,74 @@ class LocalJob:
         )
         self._children.append(child)
         self._readers.append(_start(self._read_output, index, child.stdout))
-        _start(lambda: self._ends.put((index, child.wait())))
+        _start(lambda: self._note(index, "ends", child.wait()))
 
     def _read_output(self, index: int, lines: IO[str]) -> None:
         with lines:
             for line in lines:
-                with self._printing, contextlib.suppress(BrokenPipeError):
-                    self._output(index, line.removesuffix("\n"))
+                with self._printing:
+                    self._deliver(index, line.removesuffix("\n"))
+
+    def _deliver(self, index: int, line: str) -> None:
+        if self._kept is not None:
+            return self._kept.append((index, line))
+        with contextlib.suppress(BrokenPipeError):
+            self._output(index, line)
 
     def _read_reports(self, descriptor: int) -> None:
         with open(descriptor) as lines:
-            for index, status in map(str.split, lines):
-                self._ends.put((int(index), int(status)))
+            for index, kind, value in map(str.split, lines):
+                self._note(int(index), kind, int(value))
+
+    def _note(self, index: int, kind: str, value: int) -> None:
+        with self._changed:
+            self._news[kind].setdefault(index, value)
+            self._changed.notify_all()
+
+    def _failures(self) -> list[Failure]:
+        with self._changed:
+            return [Failure(*end) for end in self._news["ends"].items() if end[1]]
+
+    def _wait_for_all(self, kind: str, timeout: float | None = None) -> bool:
+        """Whether every process has reported this. It stops waiting when the job is over."""
+
+        def all_have(kind: str) -> bool:
+            return len(self._news[kind]) == len(self._children)
+
+        with self._changed:
+            if not self._changed.wait_for(
+                lambda: all_have(kind) or all_have("ends") or self._failures(), timeout
+            ):
+                raise TimeoutError(f"The job was still running after {timeout} s.")
+            return all_have(kind) and not self._failures()
 
     def wait(self, timeout: float | None = None) -> Failure | None:
         """Returns the first failure, or None once all have succeeded. Raises TimeoutError."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while self._running:
-            try:
-                left = None if deadline is None else max(0, deadline - time.monotonic())
-                index, status = self._ends.get(timeout=left)
-            except queue.Empty:
-                raise TimeoutError(f"The job was still running after {timeout} s.") from None
-            self._running.discard(index)
-            if status:
-                return self._first_cause(Failure(index, status))
-        return None
+        return None if self._wait_for_all("ends", timeout) else self._first_cause()
 
-    def _first_cause(self, seen: Failure) -> Failure:
+    def wait_until_under_way(self, timeout: float | None = None) -> Point | None:
+        """Waits for the first save, and returns how far a spare may run. None means not at all."""
+        invited = self._wait_for_all("invites", timeout)
+        return Point(min(self._news["invites"].values())) if invited else None
+
+    def wait_until_held(self, timeout: float | None = None) -> bool:
+        """Whether a spare got as far as it may."""
+        return self._wait_for_all("held", timeout)
+
+    def release(self) -> bool:
+        """Delivers a spare's lines so far, and lets it run on unless it has lost a process."""
+        with self._printing:
+            kept, self._kept = self._kept or [], None
+            for index, line in kept:
+                self._deliver(index, line)
+        if self._news["ends"]:
+            return False
+        os.write(self._key, b"!")
+        return True
+
+    def _first_cause(self) -> Failure:
         time.sleep(_AFTERSHOCKS)
-        failures = [seen]
-        while not self._ends.empty():
-            failures.append(Failure(*self._ends.get()))
+        failures = self._failures()
         # JAX aborts the peers of a dead process, or fails their collectives.
         killed = [f for f in failures if f.status < 0 and f.status != -signal.SIGABRT]
         first = (killed or failures)[0]
@@ -165,16 +209,3 @@ def _start(target: Callable[..., None], *args: object) -> threading.Thread:
     thread = threading.Thread(target=target, args=args, name="muster-launcher", daemon=True)
     thread.start()
     return thread
-
-
-def compilation_cache(directory: str | os.PathLike[str]) -> dict[str, str]:
-    """The variables that let a restart reuse compiled programs. The user's own values win.
-
-    Not for several CPU processes: only process 0 can use the cache there, which gains nothing, and
-    on jax 0.12.1 the job then hangs in its first step.
-    """
-    defaults = {
-        "JAX_COMPILATION_CACHE_DIR": os.fspath(directory),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    return {name: os.environ.get(name, value) for name, value in defaults.items()}

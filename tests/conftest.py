@@ -1,4 +1,6 @@
 import os
+import pathlib
+import tempfile
 
 # Before JAX is imported. Tests in this process get four devices to shard over.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
@@ -12,9 +14,18 @@ os.environ.update(
 import pytest
 
 from muster import testing
+from tests import hosts
 
 
 @pytest.fixture(autouse=True, scope="session")
 def shared_launches():
     with testing.reuse_processes():
         yield
+
+
+@pytest.fixture
+def remote():
+    """Runs a command on one of two hosts, like ssh."""
+    # Not under pytest's own directory: launchers put sockets here, whose paths must be short.
+    with tempfile.TemporaryDirectory() as root, hosts.two_hosts(pathlib.Path(root)) as program:
+        yield program

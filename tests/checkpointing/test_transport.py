@@ -1,6 +1,6 @@
 import contextlib
 import os
-import shutil
+import shlex
 import socket
 import struct
 import subprocess
@@ -14,8 +14,9 @@ from muster import barrier, testing
 from muster.checkpointing import _transport
 from muster.checkpointing._errors import Damage, Unreachable
 from muster.checkpointing._transport import Client, Reply, Server
+from tests import hosts
 from tests.checkpointing import scenario as s
-from tests.helpers import ONE_DEVICE, ROOT, need, write_script
+from tests.helpers import ONE_DEVICE, ROOT, write_script
 
 SECRET = b"s" * 32
 
@@ -110,32 +111,7 @@ def test_a_job_serves_by_id_only_and_ignores_strangers(tmp_path):
             s.check(manager, 3)
 
 
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces, joined by a cable and to nothing else."""
-
-    def ip(line):
-        return subprocess.run(["ip", *line.split()], capture_output=True, timeout=30).returncode
-
-    names = [f"muster-{os.getpid()}-{i}" for i in range(2)]
-    need(shutil.which("ip") and ip(f"netns add {names[0]}") == 0, "root and iproute2")
-    try:
-        assert ip(f"netns add {names[1]}") == 0
-        assert ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}") == 0
-        for i, name in enumerate(names):
-            for line in (
-                f"addr add 10.77.0.{i + 1}/24 dev cable",
-                "link set cable up",
-                "link set lo up",
-            ):
-                assert ip(f"-n {name} {line}") == 0
-        yield names
-    finally:
-        for name in names:
-            ip(f"netns delete {name}")
-
-
-def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, two_hosts):
+def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, remote):
     script = write_script(
         tmp_path,
         """
@@ -158,8 +134,8 @@ def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, two_hosts):
     environment = {**os.environ, **ONE_DEVICE, "PYTHONPATH": str(ROOT)}
     with contextlib.ExitStack() as stack:
         children = []
-        for i, name in enumerate(two_hosts):
-            command = ["ip", "netns", "exec", name, sys.executable, script, str(i)]
+        for i, name in enumerate(hosts.NAMES):
+            command = [remote, name, "exec", shlex.join([sys.executable, str(script), str(i)])]
             children.append(
                 subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
             )

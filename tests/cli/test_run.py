@@ -1,4 +1,6 @@
+import contextlib
 import os
+import re
 import signal
 import subprocess
 
@@ -81,6 +83,108 @@ def test_signals_are_forwarded_and_no_child_is_left(tmp_path, number, status):
         finally:
             launcher.kill()
     assert len(family) == 5 and len(list(tmp_path.glob("script.py-*"))) == 2
-    until(
-        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 20
+    all_end(family)
+
+
+def all_end(family):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    until(lambda: not any(map(runs, family)), 20)
+
+
+SAVING = """
+    import os, pathlib, time
+    import jax
+    from muster import checkpointing, runtime
+
+    runtime.initialize()
+    attempt, me = os.environ["MUSTER_RESTART_COUNT"], jax.process_index()
+    root = pathlib.Path(__file__).parent
+    print("setting up", attempt)
+    (root / f"setup-{attempt}-{me}-{os.getpid()}").touch()
+    with checkpointing.CheckpointManager(root / f"host-{me}") as manager:
+        restored = manager.restore({"x": 0})
+        manager.save(restored.step + 1 if restored else 0, {"x": 0})
+        manager.wait_until_finished()
+        (root / f"saved-{attempt}-{me}-{os.getpid()}").touch()
+        while not (root / "finish").exists():
+            time.sleep(0.05)
+        print("finished at step", manager.latest_step())
+    """
+
+
+@contextlib.contextmanager
+def launched(root, *options):
+    """Yields the launcher of SAVING, and a function that waits for both processes' marks."""
+
+    def reached(mark):
+        until(lambda: len(list(root.glob(f"{mark}-*"))) == 2)
+        return {int(path.name.split("-")[-1]) for path in root.glob(f"{mark}-*")}
+
+    arguments = [*MUSTER, "run", "-n", "2", *options, write_script(root, SAVING)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(arguments, env=os.environ | ONE_DEVICE, **pipes) as launcher:
+        try:
+            yield launcher, reached
+        finally:
+            launcher.kill()
+
+
+def pythons(launcher):
+    children = psutil.Process(launcher.pid).children()
+    return {child.pid for child in children if child.name() != "sh"}
+
+
+@pytest.mark.compat
+def test_spares_take_over_one_after_another_and_a_dead_one_costs_no_restart(tmp_path):
+    with launched(tmp_path, "--restarts", "2", "--spare", "setup") as (launcher, reached):
+        spare = reached("setup-1")
+        assert not list(tmp_path.glob("saved-1-*"))
+        os.kill(min(reached("saved-0")), signal.SIGKILL)
+        assert reached("saved-1") == spare
+
+        doomed = reached("setup-2")
+        os.kill(min(doomed), signal.SIGKILL)
+        until(lambda: not psutil.pid_exists(min(doomed)))
+        os.kill(min(spare), signal.SIGKILL)
+        last = reached("saved-2")
+        assert not last & doomed and pythons(launcher) == last
+        (tmp_path / "finish").touch()
+        output = launcher.communicate(timeout=60)[0]
+    assert launcher.returncode == 0 and output.count("finished at step 2") == 2
+    assert output.index("Restart 1 of 2") < output.index("[0] setting up 1")
+    assert output.count("the spare job had ended") == 1
+
+
+def test_by_default_a_spare_runs_none_of_the_script_early_and_dies_with_the_launcher(tmp_path):
+    with launched(tmp_path, "--restarts", "2") as (launcher, reached):
+
+        def spare_beside(job):
+            until(lambda: len(pythons(launcher) - job) == 2)
+            return pythons(launcher) - job
+
+        spare = spare_beside(reached("saved-0"))
+        assert not list(tmp_path.glob("setup-1-*"))
+        os.kill(min(reached("saved-0")), signal.SIGKILL)
+        assert reached("saved-1") == spare
+        spare_beside(spare)
+        family = psutil.Process(launcher.pid).children(recursive=True)
+    all_end(family)
+
+
+def test_a_restart_of_one_process_reuses_what_was_compiled(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os, jax
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        jax.jit(lambda x: x + 1)(1)
+        print("hits", events.count("/jax/compilation_cache/cache_hits"))
+        raise SystemExit(os.environ["MUSTER_RESTART_COUNT"] == "0")
+        """,
     )
+    result = command(*MUSTER, "run", "--restarts", "1", script)
+    assert re.findall(r"hits (\d)", result.stdout) == ["0", "1"] and result.returncode == 0

@@ -1,0 +1,50 @@
+"""Two hosts on this machine, with their own addresses, names and temporary directories."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+
+from tests.helpers import need
+
+NAMES = ["north", "south"]
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+
+
+def _ip(line):
+    return subprocess.run(["ip", *line.split()], capture_output=True, timeout=30).returncode
+
+
+@contextlib.contextmanager
+def two_hosts(root):
+    """Network namespaces, joined by a cable and to nothing else.
+
+    Yields a program that is used like ssh: `remote HOST COMMAND...`.
+    """
+    prefix = f"muster-{os.getpid()}"
+    spaces = [f"{prefix}-{name}" for name in NAMES]
+    need(shutil.which("ip") and _ip(f"netns add {spaces[0]}") == 0, "root and iproute2")
+    try:
+        assert _ip(f"netns add {spaces[1]}") == 0
+        assert _ip(f"-n {spaces[0]} link add cable type veth peer cable netns {spaces[1]}") == 0
+        table = "127.0.0.1 localhost\n"
+        for name, space, address in zip(NAMES, spaces, ADDRESSES, strict=True):
+            for line in (f"addr add {address}/24 dev cable", "link set cable up", "link set lo up"):
+                assert _ip(f"-n {space} {line}") == 0
+            (root / name).mkdir()
+            table += f"{address} {name}\n"
+        (root / "hosts").write_text(table)
+        (root / "remote").write_text(
+            "#!/bin/sh\n"
+            'while [ "${1#-}" != "$1" ]; do shift; done\n'
+            f"root={shlex.quote(str(root))} host=$1; shift\n"
+            f'TMPDIR="$root/$host" exec ip netns exec "{prefix}-$host" unshare --uts sh -c \'\n'
+            '    hostname "$0" && mount --bind "$1" /etc/hosts && exec sh -c "$2"\n'
+            '\' "$host" "$root/hosts" "$*"\n'
+        )
+        (root / "remote").chmod(0o755)
+        yield root / "remote"
+    finally:
+        for space in spaces:
+            _ip(f"netns delete {space}")
