@@ -6,6 +6,8 @@ python -m benchmarks.restart
 import itertools
 import json
 import os
+import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -15,58 +17,94 @@ import psutil
 from benchmarks import common
 
 TRAINER = os.path.join(os.path.dirname(__file__), "..", "examples", "train_transformer.py")
-STAGES = ["end the job", "start Python and JAX", "trace and restore", "compile and step"]
+EVENTS = {
+    "started": "start Python and JAX",
+    "compiled": "trace and compile",
+    "restored": "restore",
+    "step": "step",
+}
+# Processes, --spare, and JAX's compilation cache. The first row of each size is its baseline.
+CASES = [
+    (1, "none", False),
+    (1, "none", True),
+    (1, "imports", True),
+    (1, "setup", True),
+    (4, "none", False),
+    (4, "imports", False),
+    (4, "setup", False),
+]
+REPEATS = 3
 
 
-def recover(processes, cache):
+def at_rest(processes):
+    """Whether these use no CPU for a second."""
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    time.sleep(1)
+    return sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.05
+
+
+def pythons(launcher):
+    children = psutil.Process(launcher.pid).children()
+    return sorted((c for c in children if c.name() != "sh"), key=psutil.Process.create_time)
+
+
+def recover(processes, spare, cache):
+    """The seconds of each stage, and the MiB that the spare held."""
     with common.ram_directory() as root:
-        command = [
-            sys.executable,
-            "-m",
-            "muster.cli",
-            "run",
-            "-n",
-            str(processes),
-            "--restarts",
-            "1",
-            TRAINER,
-        ]
-        command += ["--text", __file__, "--local", f"{root}/{{process}}", "--steps", "25"]
-        environment = os.environ | {
-            "JAX_PLATFORMS": "cpu",
-            "JAX_ENABLE_COMPILATION_CACHE": str(cache),
-        }
-        marks, firsts = [], {}
+        # Two restarts, so that the recovery runs beside whatever prepares the next one.
+        command = [sys.executable, "-m", "muster.cli", "run", f"-n{processes}", "--restarts=2"]
+        command += [f"--spare={spare}", TRAINER, "--text", __file__, "--steps", "1000000"]
+        command += ["--local", f"{root}/{{process}}"]
+        variables = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": str(cache)}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(command, env=environment, **pipes) as launcher:
-            for line in launcher.stdout:
-                prefix, _, text = line.partition(" ")
-                if "Restart 1" in line:
-                    marks.append(time.perf_counter())
-                elif text.startswith('{"event"'):
-                    event = json.loads(text)
-                    if len(marks) == 2:
-                        firsts.setdefault(event["event"], {}).setdefault(
-                            prefix, time.perf_counter()
-                        )
-                    elif not marks and event.get("step") == 5:
-                        marks.append(time.perf_counter())
-                        psutil.Process(launcher.pid).children()[-1].kill()
-        assert launcher.returncode == 0
-    marks += [max(firsts[kind].values()) for kind in ("started", "restored", "step")]
-    spans = [end - start for start, end in itertools.pairwise(marks)]
-    return [
-        processes,
-        "on" if cache else "off",
-        *(f"{seconds:.2f}" for seconds in [*spans, sum(spans)]),
-    ]
+        with subprocess.Popen(command, env=os.environ | variables, **pipes) as launcher:
+            try:
+                return measure(launcher, processes)
+            finally:
+                launcher.send_signal(signal.SIGTERM)
+                launcher.communicate(timeout=60)
+
+
+def measure(launcher, processes):
+    next(line for line in launcher.stdout if '"step": 5,' in line)
+    family = pythons(launcher)
+    job, spare = family[:processes], family[processes:]
+    for process in job:  # A real job runs long enough for its spare to get ready.
+        process.suspend()
+    while not at_rest(spare):
+        pass
+    held = sum(process.memory_full_info().uss for process in spare) / 2**20
+    for process in job:
+        process.resume()
+    next(line for line in launcher.stdout if '"step": 30,' in line)
+
+    marks, firsts = [time.perf_counter()], {kind: {} for kind in EVENTS}
+    job[-1].kill()
+    next(line for line in launcher.stdout if "Restart 1" in line)
+    marks.append(time.perf_counter())
+    while len(firsts["step"]) < processes:
+        prefix, _, text = next(launcher.stdout).partition(" ")
+        if text.startswith('{"event"'):
+            firsts[json.loads(text)["event"]].setdefault(prefix, time.perf_counter())
+    marks += [max(times.values()) for times in firsts.values()]
+    return [end - start for start, end in itertools.pairwise(marks)], held
+
+
+def main():
+    common.print_machine()
+    rows, baselines = [], {}
+    for processes, spare, cache in CASES:
+        runs = [recover(processes, spare, cache) for _ in range(REPEATS)]
+        spans, held = statistics.median_low([(sum(run[0]), run) for run in runs])[1]
+        baseline = baselines.setdefault(processes, sum(spans))
+        seconds = [f"{span:.2f}" for span in [*spans, sum(spans)]]
+        gain = f"{baseline / sum(spans):.1f}x"
+        rows.append([processes, spare, "on" if cache else "off", *seconds, gain, f"{held:.0f}"])
+    header = ["processes", "`--spare`", "cache", "end the job", *EVENTS.values()]
+    common.print_table(
+        "Seconds from SIGKILL to the next step", [*header, "total", "faster", "spare's MiB"], rows
+    )
 
 
 if __name__ == "__main__":
-    common.print_machine()
-    rows = [recover(processes, cache) for processes, cache in [(1, False), (1, True), (4, False)]]
-    common.print_table(
-        "Seconds from SIGKILL to the next step",
-        ["processes", "compilation cache", *STAGES, "total"],
-        rows,
-    )
+    main()

@@ -1,9 +1,10 @@
 """`muster demo`: a training run that loses a host, beside one that does not."""
 
 import collections
-import dataclasses
 import importlib.util
+import itertools
 import json
+import math
 import pathlib
 import signal
 import tempfile
@@ -16,18 +17,62 @@ import typer
 from muster import testing
 from muster.cli import _terminal
 from muster.runtime import _spawn, _text
+from muster.runtime._bootstrap import Point
 
 PROCESSES, VICTIM = 4, 2
 _TRAINER = pathlib.Path(__file__).with_name("_trainer.py")
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "1",
+    # The model is tiny, so most of the time would otherwise go into compiling it.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",
+}
 
 
-@dataclasses.dataclass
 class Attempt:
-    """What one launch of the trainer reported. Times are on `time.monotonic`."""
+    """One launch of the trainer, and what it reported. Times are on `time.monotonic`."""
 
-    launched: float = dataclasses.field(default_factory=time.monotonic)
-    events: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    killed: float | None = None
+    def __init__(
+        self, root: pathlib.Path, steps: int, title: str, kill_at: int | None = None
+    ) -> None:
+        """Starts the trainer, which compiles and then waits for `train`."""
+        self.events: list[dict[str, Any]] = []
+        self.began = self.killed = math.nan
+        self._title, self._kill_at = title, kill_at
+        self._log = collections.deque[str](maxlen=30)
+        self._progress = _terminal.progress(rich.progress.MofNCompleteColumn())
+        self._task = self._progress.add_task(f"{title}: starting", total=steps)
+        arguments = [str(_TRAINER), "--text", str(root.parent / "text"), "--steps", str(steps)]
+        arguments += ["--local", str(root / "host-{process}"), "--weights", str(root / "weights")]
+        arguments += ["--persistent", str(root / "persistent")]
+        self.job = _spawn.LocalJob(
+            arguments, PROCESSES, self._on_line, _ENVIRONMENT, held_at=Point.MANAGER
+        )
+
+    def _on_line(self, process: int, line: str) -> None:
+        if not line.startswith('{"event"'):
+            return self._log.append(f"[{process}] {line}")
+        event = json.loads(line) | {"process": process, "time": time.monotonic()}
+        self.events.append(event)
+        if event["event"] == "step" and process == VICTIM:
+            if event["step"] == self._kill_at:
+                self.killed = time.monotonic()
+                self.job.send_signal(signal.SIGKILL, VICTIM)
+            status = f"{self._title}: loss {event['loss']:.3f}"
+            self._progress.update(self._task, completed=event["step"], description=status)
+            if event["step"] % 20 == 0 and self._progress.disable:
+                _terminal.say(f"{status} at step {event['step']}")
+
+    def train(self) -> None:
+        self.began = time.monotonic()
+        with self._progress, self.job:
+            self.job.release()
+            failure = self.job.wait()
+        if failure != (_spawn.Failure(VICTIM, -signal.SIGKILL) if self._kill_at else None):
+            for line in self._log:
+                _terminal.say(line, stderr=True)
+            cause = failure or "it was never killed"
+            raise _terminal.UsageError(f"{self._title} went wrong: {cause}.")
 
     def of(self, kind: str) -> list[dict[str, Any]]:
         return [event for event in self.events if event["event"] == kind]
@@ -68,11 +113,17 @@ def demo(
         root = pathlib.Path(name)
         (root / "text").write_bytes(corpus)
         _terminal.say(f"Training on {_text.size(len(corpus))} of text, on {PROCESSES} processes.")
-        before = _train(root, "faulty", steps, "Run that loses a host", kill_at=steps // 2)
-        testing.wipe_host(root / "faulty" / f"host-{VICTIM}")
-        _terminal.say(f"Killed process {VICTIM} with SIGKILL, and wiped its host's directory.")
-        after = _train(root, "faulty", steps, "Restarted run")
-        reference = _train(root, "reference", steps, "Uninterrupted run")
+        reference = Attempt(root / "reference", steps, "Uninterrupted run")
+        reference.train()
+        after = Attempt(root / "faulty", steps, "Restarted run")
+        with after.job:
+            _terminal.say("Starting a spare job, as `muster run --spare setup` does.")
+            after.job.wait_until_held()
+            before = Attempt(root / "faulty", steps, "Run that loses a host", kill_at=steps // 2)
+            before.train()
+            testing.wipe_host(root / "faulty" / f"host-{VICTIM}")
+            _terminal.say(f"Killed process {VICTIM} with SIGKILL, and wiped its host's directory.")
+            after.train()
         weights = [(root / run / "weights").read_bytes() for run in ("faulty", "reference")]
 
     _print_recovery(before, after)
@@ -104,50 +155,9 @@ def _read_corpus(path: pathlib.Path | None) -> bytes:
     return corpus
 
 
-def _train(
-    root: pathlib.Path, run: str, steps: int, title: str, kill_at: int | None = None
-) -> Attempt:
-    arguments = [str(_TRAINER), "--text", str(root / "text"), "--steps", str(steps)]
-    arguments += ["--local", str(root / run / "host-{process}")]
-    arguments += [
-        "--persistent",
-        str(root / run / "persistent"),
-        "--weights",
-        str(root / run / "weights"),
-    ]
-    environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    # The model is tiny, so most of the time would otherwise go into compiling it.
-    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    attempt, log = Attempt(), collections.deque[str](maxlen=30)
-    progress = _terminal.progress(rich.progress.MofNCompleteColumn())
-    task = progress.add_task(f"{title}: starting", total=steps)
-
-    def on_line(process: int, line: str) -> None:
-        if not line.startswith('{"event"'):
-            return log.append(f"[{process}] {line}")
-        event = json.loads(line) | {"process": process, "time": time.monotonic()}
-        attempt.events.append(event)
-        if event["event"] == "step" and process == VICTIM:
-            status = f"{title}: loss {event['loss']:.3f}"
-            progress.update(task, completed=event["step"], description=status)
-            if event["step"] == kill_at:
-                attempt.killed = time.monotonic()
-                job.send_signal(signal.SIGKILL, VICTIM)
-            if event["step"] % 20 == 0 and progress.disable:
-                _terminal.say(f"{status} at step {event['step']}")
-
-    with progress, _spawn.LocalJob(arguments, PROCESSES, on_line, environment) as job:
-        failure = job.wait()
-    if failure != (_spawn.Failure(VICTIM, -signal.SIGKILL) if kill_at else None):
-        for line in log:
-            _terminal.say(line, stderr=True)
-        raise _terminal.UsageError(f"{title} went wrong: {failure or 'it was never killed'}.")
-    return attempt
-
-
 def _print_recovery(before: Attempt, after: Attempt) -> None:
     restores = sorted(after.of("restored"), key=lambda event: event["process"])
-    if not restores or before.killed is None:
+    if not restores:
         raise _terminal.UsageError("The restarted run found no checkpoint.")
     reached, resumed = max(event["step"] for event in before.of("step")), restores[0]["step"]
     _terminal.say(
@@ -158,19 +168,9 @@ def _print_recovery(before: Attempt, after: Attempt) -> None:
         ["process", *(f"from {tier}" for tier in tiers)],
         [(e["process"], *(_text.size(e["sources"][tier]) for tier in tiers)) for e in restores],
     )
-    marks = [
-        before.killed,
-        after.launched,
-        *map(after.all_reached, ("started", "restored", "step")),
-    ]
-    stages = [
-        "end the job",
-        "start Python and JAX",
-        "trace the model and restore",
-        "compile and take a step",
-    ]
-    parts = [
-        f"{end - start:.1f} s to {stage}"
-        for stage, start, end in zip(stages, marks, marks[1:], strict=False)
-    ]
-    _terminal.say(f"Time to recover: {marks[-1] - marks[0]:.1f} s ({', '.join(parts)}).")
+    marks = [before.killed, after.began, after.all_reached("restored"), after.all_reached("step")]
+    spans = zip(("end the job", "restore", "take a step"), itertools.pairwise(marks), strict=True)
+    parts = ", ".join(f"{end - start:.1f} s to {stage}" for stage, (start, end) in spans)
+    _terminal.say(f"Time to recover: {marks[-1] - marks[0]:.1f} s ({parts}).")
+    cold = before.all_reached("compiled") - before.began
+    _terminal.say(f"Without the spare, starting and compiling would add {cold:.0f} s.")

@@ -1,6 +1,6 @@
 """Trains a small transformer on the bytes of a text file, and survives the loss of a host.
 
-    muster run -n 4 --restarts 3 train_transformer.py --text book.txt \
+    muster run -n 4 --restarts 3 --spare setup train_transformer.py --text book.txt \
         --local '/dev/shm/run/host-{process}' --persistent checkpoints
 
 On a cluster, every host has its own /dev/shm, so `--local` needs no `{process}`.
@@ -90,10 +90,13 @@ def train(args: argparse.Namespace) -> None:
     mesh = Mesh(np.array(jax.devices()).reshape(replicas, -1), ("replica", "fsdp"))
     target = jax.tree.map(functools.partial(place, mesh), jax.eval_shape(initial_state))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, target)
-    step_fn = jax.jit(
+    text = np.fromfile(args.text, np.uint8)
+    # Compiled before the manager opens, so that a spare job has done it before it is needed.
+    jitted = jax.jit(
         functools.partial(train_step, mesh), donate_argnums=0, out_shardings=(shardings, None)
     )
-    text = np.fromfile(args.text, np.uint8)
+    step_fn = jitted.lower(target, next_batch(text, 0, mesh)[0]).compile()
+    report("compiled")
 
     local = args.local.replace("{process}", str(process))
     with checkpointing.CheckpointManager(local, args.persistent) as manager:
