@@ -11,6 +11,18 @@ from tests.helpers import need
 NAMES = ["north", "south"]
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
+_ENTER = """#!/bin/sh
+export TMPDIR={root}/"$1"
+exec ip netns exec "{prefix}-$1" unshare --uts sh -c \\
+    'hostname "$1" && mount --bind "$0" /etc/hosts && shift && exec "$@"' {root}/hosts "$@"
+"""
+_REMOTE = """#!/bin/sh
+while [ "${1#-}" != "$1" ]; do shift; done
+host=$1
+shift
+exec "${0%/*}/enter" "$host" sh -c "$*"
+"""
+
 
 def _ip(line):
     return subprocess.run(["ip", *line.split()], capture_output=True, timeout=30).returncode
@@ -35,16 +47,16 @@ def two_hosts(root):
             (root / name).mkdir()
             table += f"{address} {name}\n"
         (root / "hosts").write_text(table)
-        (root / "remote").write_text(
-            "#!/bin/sh\n"
-            'while [ "${1#-}" != "$1" ]; do shift; done\n'
-            f"root={shlex.quote(str(root))} host=$1; shift\n"
-            f'TMPDIR="$root/$host" exec ip netns exec "{prefix}-$host" unshare --uts sh -c \'\n'
-            '    hostname "$0" && mount --bind "$1" /etc/hosts && exec sh -c "$2"\n'
-            '\' "$host" "$root/hosts" "$*"\n'
-        )
-        (root / "remote").chmod(0o755)
+        (root / "enter").write_text(_ENTER.format(root=shlex.quote(str(root)), prefix=prefix))
+        (root / "remote").write_text(_REMOTE)
+        for script in ("enter", "remote"):
+            (root / script).chmod(0o755)
         yield root / "remote"
     finally:
         for space in spaces:
             _ip(f"netns delete {space}")
+
+
+def on(remote, host):
+    """The start of a command line that runs on a host, with its arguments as they are."""
+    return [remote.with_name("enter"), host]

@@ -1,6 +1,5 @@
 import contextlib
 import os
-import shlex
 import socket
 import struct
 import subprocess
@@ -135,7 +134,7 @@ def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, remote):
     with contextlib.ExitStack() as stack:
         children = []
         for i, name in enumerate(hosts.NAMES):
-            command = [remote, name, "exec", shlex.join([sys.executable, str(script), str(i)])]
+            command = [*hosts.on(remote, name), sys.executable, script, str(i)]
             children.append(
                 subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
             )

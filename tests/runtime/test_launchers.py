@@ -1,22 +1,22 @@
-"""Real launchers. MUSTER_OPEN_MPI_5 names Open MPI 5's mpirun, and MUSTER_TORCHRUN torchrun."""
+"""Real launchers, on one host and across two.
+
+MUSTER_OPEN_MPI_5 names Open MPI 5's mpirun, and MUSTER_TORCHRUN torchrun. MUSTER_MPI4PY names a
+directory with mpi4py, which the other cases must not see.
+"""
 
 import concurrent.futures
-import contextlib
 import os
 import pathlib
 import shutil
-import socket
-import subprocess
-import sys
-import tempfile
 
 import pytest
 
 from muster.runtime import _rendezvous
-from tests.helpers import command, need, until
+from tests import hosts
+from tests.helpers import command, need
+from tests.runtime.launching import JOB, OPEN_MPI, ranks_that_met, two_jobs_at_once
 
-JOB = [sys.executable, pathlib.Path(__file__).with_name("job.py")]
-OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+OPEN_MPI_5 = os.environ.get("MUSTER_OPEN_MPI_5", "MUSTER_OPEN_MPI_5")
 ALLOCATION = {
     "SLURM_NTASKS": "64",
     "SLURM_PROCID": "0",
@@ -25,19 +25,11 @@ ALLOCATION = {
 }
 
 
-def two_jobs_at_once(launch, launcher, **environment):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        results = pool.map(lambda name: command(*launch, name, **environment), "ab")
-    for name, result in zip("ab", results, strict=True):
-        assert result.returncode == 0, result.stderr
-        assert result.stdout.count(f"started=True {launcher} ['{name}', '{name}']") == 2
-
-
 @pytest.mark.parametrize(
     ("program", "options", "launcher"),
     [
         ("mpirun.openmpi", OPEN_MPI, "openmpi"),
-        (os.environ.get("MUSTER_OPEN_MPI_5", "MUSTER_OPEN_MPI_5"), OPEN_MPI, "openmpi"),
+        (OPEN_MPI_5, OPEN_MPI, "openmpi"),
         ("mpiexec.mpich", ["-n", "2"], "mpich"),
     ],
     ids=["Open MPI 4", "Open MPI 5", "MPICH"],
@@ -61,57 +53,61 @@ def test_torchrun_style_variables():
     assert [result.stdout for result in results] == ["started=True torchrun ['a', 'a']\n"] * 2
 
 
-@pytest.mark.skipif("MUSTER_TORCHRUN" not in os.environ, reason="needs MUSTER_TORCHRUN")
-def test_torchrun_itself():
-    options = [
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-        "--no-python",
-    ]
-    result = command(os.environ["MUSTER_TORCHRUN"], *options, *JOB, "a")
-    assert result.stdout.count("started=True torchrun ['a', 'a']") == 2, result.stderr
+def open_mpi_across(remote, program, nodes, *options):
+    need(shutil.which(program), program)
+    agent = "plm_ssh_agent" if program == OPEN_MPI_5 else "plm_rsh_agent"
+    mpirun = [program, *OPEN_MPI, "--mca", agent, remote, "--host", nodes, *options]
+    return command(*hosts.on(remote, "north"), *mpirun, *JOB, "a")
 
 
-@pytest.fixture
-def slurm():
-    """A cluster of this one node, with daemons of its own."""
-    need(
-        os.geteuid() == 0 and all(map(shutil.which, ["slurmctld", "slurmd", "munged"])),
-        "root and Slurm",
-    )
-    with contextlib.ExitStack() as stack:
-        root = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        root.chmod(0o755)
-        (root / "key").write_bytes(os.urandom(128))
-        (root / "key").chmod(0o600)
-        node = socket.gethostname().split(".")[0]
-        (root / "slurm.conf").write_text(
-            f"ClusterName=test\nSlurmctldHost={node}(127.0.0.1)\nSlurmUser=root\n"
-            f"SlurmctldPort={free_port()}\nSlurmdPort={free_port()}\n"
-            f"AuthInfo=socket={root}/munge\nStateSaveLocation={root}\nSlurmdSpoolDir={root}\n"
-            f"SlurmctldPidFile={root}/ctld.pid\nSlurmdPidFile={root}/d.pid\n"
-            "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMpiDefault=none\n"
-            "SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\n"
-            "SlurmdParameters=config_overrides\n"
-            f"NodeName={node} NodeAddr=127.0.0.1 CPUs=8\n"
-            "PartitionName=all Nodes=ALL Default=YES State=UP\n"
-        )
-        (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        environment = {"SLURM_CONF": str(root / "slurm.conf")}
-        munge = ["munged", "-F", "-f", f"--socket={root}/munge", f"--key-file={root}/key"]
-        munge += [f"--pid-file={root}/munge.pid", f"--seed-file={root}/seed"]
-        for daemon in (munge, ["slurmctld", "-D"], ["slurmd", "-D"]):
-            process = stack.enter_context(subprocess.Popen(daemon, env=os.environ | environment))
-            stack.callback(process.kill)
-            until((root / "munge").exists)
-        until(lambda: command("sinfo", "-h", "-o", "%t", **environment).stdout.strip() == "idle")
-        yield environment
+def test_open_mpi_4_across_hosts(remote):
+    result = open_mpi_across(remote, "mpirun.openmpi", "north,south")
+    assert ranks_that_met(result, "openmpi", "a") == 2
 
 
-def test_slurm(slurm):
-    two_jobs_at_once(["srun", "-n", "2", *JOB], "slurm", **slurm)
-    assert "started=False" in command("salloc", "-n", "4", *JOB, "a", **slurm).stdout
-    if shutil.which("mpirun.openmpi"):
-        nested = command("salloc", "-n", "4", "mpirun.openmpi", *OPEN_MPI, *JOB, "a", **slurm)
-        assert nested.stdout.count("started=True openmpi ['a', 'a']") == 2, nested.stderr
+def test_open_mpi_5_across_hosts_fails_at_once_and_both_remedies_work(remote):
+    result = open_mpi_across(remote, OPEN_MPI_5, "north,south")
+    assert result.returncode and "JAX_COORDINATOR_ADDRESS" in result.stderr
+    need("MUSTER_MPI4PY" in os.environ, "MUSTER_MPI4PY")
+    library = pathlib.Path(OPEN_MPI_5).parent.parent / "lib" / "libmpi.so"
+    for remedy in (
+        ["-x", "JAX_COORDINATOR_ADDRESS=north:4000"],
+        ["-x", f"PYTHONPATH={os.environ['MUSTER_MPI4PY']}", "-x", f"MPI4PY_LIBMPI={library}"],
+    ):
+        result = open_mpi_across(remote, OPEN_MPI_5, "north,south", *remedy)
+        assert ranks_that_met(result, "openmpi", "a") == 2
+
+
+def test_mpich_across_hosts_with_rank_0_away_from_the_launcher(remote):
+    need(shutil.which("mpiexec.mpich"), "mpiexec.mpich")
+    mpiexec = ["mpiexec.mpich", "-launcher", "rsh", "-launcher-exec", remote]
+    result = command(*hosts.on(remote, "north"), *mpiexec, "-hosts", "south,north", *JOB, "a")
+    assert ranks_that_met(result, "mpich", "a") == 2
+
+
+needs_torchrun = pytest.mark.skipif(
+    "MUSTER_TORCHRUN" not in os.environ, reason="needs MUSTER_TORCHRUN"
+)
+
+
+@needs_torchrun
+def test_torchrun_itself(remote):
+    torchrun = [*hosts.on(remote, "north"), os.environ["MUSTER_TORCHRUN"], "--no-python"]
+    two_jobs_at_once([*torchrun, "--standalone", "--nproc-per-node=2", *JOB], "torchrun")
+
+
+@needs_torchrun
+@pytest.mark.parametrize(
+    "options",
+    [["--master-addr=north", "--node-rank={}"], ["--rdzv-backend=c10d", "--rdzv-endpoint=north"]],
+    ids=["static", "c10d"],
+)
+def test_torchrun_across_hosts(remote, options):
+    def agent(rank, host):
+        torchrun = [os.environ["MUSTER_TORCHRUN"], "--no-python", "--nnodes=2"]
+        torchrun += [option.format(rank) for option in options]
+        return command(*hosts.on(remote, host), *torchrun, *JOB, "a")
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        results = pool.map(agent, range(2), hosts.NAMES)
+    assert [ranks_that_met(result, "torchrun", "a") for result in results] == [1, 1]
