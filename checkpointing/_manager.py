@@ -17,6 +17,7 @@ from muster.checkpointing._restore import Restored
 from muster.checkpointing._saver import Saver
 from muster.checkpointing._stats import SaveStats
 from muster.runtime import _checks, _spare
+from muster.runtime._bootstrap import Point
 
 _GRACE = 2.0  # Seconds that a save in flight gets when the manager is left without `close`.
 _LARGEST_STEP = 2**63 - 1
@@ -54,7 +55,7 @@ class CheckpointManager:
     ) -> None:
         options = CheckpointManagerOptions() if options is None else options
         _options.expect("options", options, CheckpointManagerOptions)
-        _spare.reach(_spare.Point.MANAGER)
+        _spare.reach(Point.MANAGER)
         job = self._job = Job(options)
         try:
             store = None

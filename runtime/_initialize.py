@@ -9,6 +9,9 @@ import jax
 from absl import logging
 
 from muster.runtime import _checks, _compilation, _jax, _launchers, _rendezvous, _spare, _text
+from muster.runtime._bootstrap import Point
+
+_HEAD_START = 10.0  # Seconds for a local coordinator. Any further wait is left to JAX.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +50,7 @@ def initialize(
         skip: True, or a reason as text, leaves the distributed system alone.
         **jax_kwargs: Passed on to `jax.distributed.initialize`.
     """
-    _spare.reach(_spare.Point.INITIALIZE)
+    _spare.reach(Point.INITIALIZE)
     if reason := _reason_to_skip(skip):
         return _not_started(reason)
     address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS")
@@ -79,7 +82,7 @@ def initialize(
         gpus = _launchers.local_gpus(launch, _launchers.visible_gpus())
         jax_kwargs.setdefault("local_device_ids", gpus)
     with launch.meet() if launch and not address else _rendezvous.given(address or "") as address:
-        _connect(address.strip(), size, rank, jax_kwargs)
+        _connect(address.strip(), size, rank, bool(launch and launch.spread), jax_kwargs)
     _compilation.keep_cache_off_cpus()
     return Initialization(True, f"this is process {rank} of {size}, at {address}", launcher)
 
@@ -128,14 +131,16 @@ def _check_in_time() -> None:
         )
 
 
-def _connect(address: str, size: int | None, rank: int | None, jax_kwargs: dict[str, Any]) -> None:
-    if not (match := re.fullmatch(r"\S+:([0-9]{1,5})", address)) or not 0 < int(match[1]) < 2**16:
+def _connect(
+    address: str, size: int | None, rank: int | None, spread: bool, jax_kwargs: dict[str, Any]
+) -> None:
+    if not (match := re.fullmatch(r"(\S+):([0-9]{1,5})", address)) or not 0 < int(match[2]) < 2**16:
         raise ValueError(f"The coordinator's address must be HOST:PORT, but is {address!r}.")
     jax_kwargs.setdefault("cluster_detection_method", "deactivate")
-    loopback = address.startswith((f"{_rendezvous.LOOPBACK}:", "localhost:"))
-    if loopback and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
-        # The service has no password, and JAX would offer it on every interface.
-        jax_kwargs.setdefault("coordinator_bind_address", address)
-    if loopback and rank:
-        _rendezvous.await_listener(int(match[1]))
+    if match[1] in (_rendezvous.LOOPBACK, "localhost"):
+        if not spread and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
+            # The service has no password, and JAX would offer it on every interface.
+            jax_kwargs.setdefault("coordinator_bind_address", address)
+        if rank:  # A gRPC client that comes a millisecond too soon waits a second to try again.
+            _rendezvous.first_listener([match[1]], int(match[2]), _HEAD_START)
     jax.distributed.initialize(address, size, rank, **jax_kwargs)

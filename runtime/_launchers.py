@@ -10,14 +10,11 @@ import zlib
 from collections.abc import Callable, Mapping
 
 from muster.runtime import _rendezvous
-from muster.runtime._rendezvous import Meeting
+from muster.runtime._rendezvous import EXPLICIT_REMEDY, Meeting
 
 Environment = Mapping[str, str]
 
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # The batch script, and salloc's own shell.
-_EXPLICIT_REMEDY = (
-    "Set JAX_COORDINATOR_ADDRESS to HOST:PORT of process 0, or pass coordinator_address"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +28,11 @@ class Launch:
     local_rank: int | None
     meet: Callable[[], Meeting]
     owns_visible_gpus: bool = False
+
+    @property
+    def spread(self) -> bool:
+        """Whether the job is known to have several nodes."""
+        return self.local_size not in (None, self.size)
 
 
 def detect(environ: Environment) -> Launch | None:
@@ -127,18 +129,32 @@ def _open_mpi(environ: Environment) -> Launch | None:
             return _rendezvous.on_this_machine(f"{job} {environ.get('PMIX_SERVER_URI2')}", rank)
         if "MASTER_ADDR" in environ:
             return _rendezvous.fixed(_text(environ, "MASTER_ADDR"), _port(environ, job), rank)
-        # Version 4 names mpirun's host. Rank 0 fails, and ends the job, if it runs elsewhere.
-        uri = environ.get("OMPI_MCA_orte_hnp_uri", "")
-        if match := re.search(r"tcp://([^,:]+)|tcp6://\[([^,\]]+)", uri):
-            return _rendezvous.fixed(match[1] or match[2], _port(environ, job), rank)
+        if "OMPI_MCA_orte_hnp_uri" in environ:  # Only version 4 has it.
+            return _beside_mpirun(environ, _port(environ, job), rank)
         if importlib.util.find_spec("mpi4py"):
             return _rendezvous.through_mpi4py(rank)
         raise RuntimeError(
             "Open MPI 5 does not tell ranks on other nodes where rank 0 runs. "
-            f"{_EXPLICIT_REMEDY}, or install mpi4py."
+            f"{EXPLICIT_REMEDY}, or install mpi4py."
         )
 
     return Launch("openmpi", size, rank, local_size, local_rank, meet)
+
+
+def _beside_mpirun(environ: Environment, port: int, rank: int) -> Meeting:
+    """Puts the coordinator on mpirun's host, whose URI lists all its addresses, in no set order."""
+    uri = _text(environ, "OMPI_MCA_orte_hnp_uri")
+    if environ.get("OMPI_MCA_orte_local_daemon_uri") == uri:
+        return _rendezvous.fixed(_rendezvous.LOOPBACK, port, rank)
+    if rank == 0:
+        raise RuntimeError(
+            "Open MPI 4 tells the ranks only where mpirun runs, and rank 0 runs elsewhere. "
+            f"Start mpirun on rank 0's host. Or: {EXPLICIT_REMEDY}."
+        )
+    lists = re.findall(r"tcp6?://([^;]+):\d+", uri)
+    if not (hosts := [host.strip("[]") for found in lists for host in found.split(",")]):
+        raise ValueError(f"OMPI_MCA_orte_hnp_uri must hold tcp://HOST:PORT, but is {uri!r}.")
+    return _rendezvous.at_one_of(hosts, port)
 
 
 def _mpich(environ: Environment) -> Launch | None:

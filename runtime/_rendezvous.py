@@ -10,13 +10,15 @@ import pathlib
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 Meeting = contextlib.AbstractContextManager[str]
 
 LOOPBACK = "127.0.0.1"
+EXPLICIT_REMEDY = (
+    "Set JAX_COORDINATOR_ADDRESS to HOST:PORT of process 0, or pass coordinator_address"
+)
 _PATIENCE = 300.0  # JAX's default for connecting.
-_HEAD_START = 10.0  # After these seconds, waiting and reporting are left to JAX.
 
 
 def given(address: str) -> Meeting:
@@ -32,24 +34,48 @@ def reserve(host: str) -> Iterator[str]:
         yield f"{host}:{holder.getsockname()[1]}"
 
 
-def await_listener(port: int) -> None:
-    """Waits a while for a coordinator on this machine.
-
-    A gRPC client that comes a millisecond too soon tries again only after a second or more.
-    """
-    deadline = time.monotonic() + _HEAD_START
+def first_listener(hosts: Sequence[str], port: int, patience: float) -> str | None:
+    """The first of these hosts to accept a connection, or None if none does in time."""
+    deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            probe.settimeout(1)
-            if probe.connect_ex((LOOPBACK, port)) == 0:
-                return
-        time.sleep(0.01)
+        for host in hosts:
+            with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=2):
+                return host
+        time.sleep(0.02)
+    return None
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def at_one_of(hosts: Sequence[str], port: int) -> Meeting:
+    """For a coordinator whose host has several addresses, of which only some lead there."""
+    if host := hosts[0] if len(hosts) == 1 else first_listener(hosts, port, _PATIENCE):
+        return given(_join(host, port))
+    raise TimeoutError(
+        f"Process 0 did not answer on port {port} of {' or '.join(hosts)} within {_PATIENCE:g} s. "
+        f"{EXPLICIT_REMEDY}."
+    )
+
+
+def _resolvable(address: str) -> str:
+    """Checks the name that process 0 has for itself. JAX would try a bad one for minutes."""
+    host = address.rpartition(":")[0]
+    try:
+        socket.getaddrinfo(host, None)
+    except OSError as error:
+        raise RuntimeError(
+            f"Process 0 runs on {host!r}, a name that {socket.gethostname()!r} cannot resolve: "
+            f"{error}. {EXPLICIT_REMEDY}."
+        ) from error
+    return address
 
 
 def fixed(host: str, port: int, rank: int) -> Meeting:
     """An address that every process works out alone. Process 0 checks that it can serve it."""
     host = host.strip("[]")
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    address = _join(host, port)
     if rank == 0:
         try:
             family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -113,8 +139,7 @@ def through_pmi(descriptor: int, rank: int, one_node: bool) -> Iterator[str]:
             reply = dict(word.partition("=")[::2] for word in line.split())
             if not reply or reply.get("rc", "0") != "0":
                 raise RuntimeError(
-                    f"MPICH's launcher answered {request!r} with {line!r}. "
-                    "Set JAX_COORDINATOR_ADDRESS to HOST:PORT of process 0."
+                    f"MPICH's launcher answered {request!r} with {line!r}. {EXPLICIT_REMEDY}."
                 )
             return reply
 
@@ -123,7 +148,7 @@ def through_pmi(descriptor: int, rank: int, one_node: bool) -> Iterator[str]:
             address = stack.enter_context(reserve(LOOPBACK if one_node else socket.gethostname()))
             ask(f"put {key} value={address}")
         ask("barrier_in")
-        yield ask(f"get {key}")["value"]
+        yield _resolvable(ask(f"get {key}")["value"])
 
 
 @contextlib.contextmanager
@@ -133,4 +158,4 @@ def through_mpi4py(rank: int) -> Iterator[str]:
     with reserve(socket.gethostname()) if rank == 0 else given("") as address:
         buffer = bytearray(address.ljust(300).encode())  # `bcast` would pickle.
         MPI.COMM_WORLD.Bcast(buffer, root=0)
-        yield buffer.decode().strip()
+        yield _resolvable(buffer.decode().strip())

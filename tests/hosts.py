@@ -1,6 +1,7 @@
 """Two hosts on this machine, with their own addresses, names and temporary directories."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import shutil
@@ -9,8 +10,16 @@ import subprocess
 from tests.helpers import need
 
 NAMES = ["north", "south"]
+NETWORK = "10.77.0.0/24"
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
+# As with Docker's bridge, each host's first address leads only to itself.
+_BRIDGE = [
+    "link add docker0 type veth peer stub",
+    "addr add 172.17.0.1/16 dev docker0",
+    "link set stub up",
+    "link set docker0 up",
+]
 _ENTER = """#!/bin/sh
 export TMPDIR={root}/"$1"
 exec ip netns exec "{prefix}-$1" unshare --uts sh -c \\
@@ -39,6 +48,8 @@ def two_hosts(root):
     need(shutil.which("ip") and _ip(f"netns add {spaces[0]}") == 0, "root and iproute2")
     try:
         assert _ip(f"netns add {spaces[1]}") == 0
+        for space, line in itertools.product(spaces, _BRIDGE):
+            assert _ip(f"-n {space} {line}") == 0
         assert _ip(f"-n {spaces[0]} link add cable type veth peer cable netns {spaces[1]}") == 0
         table = "127.0.0.1 localhost\n"
         for name, space, address in zip(NAMES, spaces, ADDRESSES, strict=True):

@@ -44,6 +44,7 @@ OPEN_MPI = {
 def start(monkeypatch):
     """Initialises under the given variables alone, and returns the result and JAX's arguments."""
     monkeypatch.setattr(_jax, "backend_started", lambda: False)
+    monkeypatch.setattr(jax.config, "update", mock.Mock())
 
     def start(variables, *args, **kwargs):
         with (
@@ -122,10 +123,30 @@ def test_the_address_that_a_killed_job_left_is_ignored(tmp_path):
 
 
 def test_mpirun_inside_a_slurm_step_is_mpirun(start):
-    uri = {"OMPI_MCA_orte_hnp_uri": "20.0;tcp://127.0.0.5,127.0.0.6:4673"}
+    uri = {"OMPI_MCA_orte_hnp_uri": "20.0;tcp://127.0.0.5:4673"}
     result, call = start(STEP | OPEN_MPI | uri)
     assert (result.launcher, call.args[1:]) == ("openmpi", (4, 2))
     assert call.args[0].startswith("127.0.0.5:")
+
+
+def test_open_mpi_4_never_guesses_where_rank_0_is(start, monkeypatch):
+    uri = {"OMPI_MCA_orte_hnp_uri": "20.0;tcp://127.0.0.5,127.0.0.6:4673;tcp6://[::1]:4674"}
+    with socket.create_server(("127.0.0.6", 0)) as coordinator:
+        port = coordinator.getsockname()[1]
+        variables = OPEN_MPI | uri | {"JAX_COORDINATOR_PORT": str(port)}
+        assert start(variables)[1].args[0] == f"127.0.0.6:{port}"
+    monkeypatch.setattr(_rendezvous, "_PATIENCE", 0.1)
+    with pytest.raises(TimeoutError, match=r"127.0.0.5 or 127.0.0.6 or ::1 .*JAX_COORDINATOR_ADD"):
+        start(variables)
+    with pytest.raises(RuntimeError, match="rank 0 runs elsewhere"):
+        start(variables | {"OMPI_COMM_WORLD_RANK": "0"})
+
+
+def test_only_a_job_on_one_machine_is_kept_to_loopback(start):
+    first = TORCH | {"RANK": "0", "JAX_COORDINATOR_ADDRESS": "localhost:1"}
+    for local_size, bound in (("4", "localhost:1"), ("2", None)):
+        _, call = start(first | {"LOCAL_WORLD_SIZE": local_size})
+        assert call.kwargs.get("coordinator_bind_address") == bound
 
 
 def test_open_mpi_5_across_nodes_fails_at_once_with_the_remedy(start):
@@ -161,6 +182,7 @@ def test_tpu_and_kubernetes_are_left_to_jax(start):
         (TORCH | {"MASTER_ADDR": ""}, "MASTER_ADDR"),
         (TORCH | {"MASTER_PORT": "http"}, "MASTER_PORT"),
         ({"OMPI_COMM_WORLD_RANK": "1"}, "OMPI_COMM_WORLD_SIZE"),
+        (OPEN_MPI | {"OMPI_MCA_orte_hnp_uri": "junk"}, "OMPI_MCA_orte_hnp_uri"),
         ({"MPI_LOCALRANKID": "0", "PMI_SIZE": "2.0"}, "PMI_SIZE"),
         (STEP | {"SLURM_STEP_TASKS_PER_NODE": "2x3"}, "SLURM_STEP_TASKS_PER_NODE"),
         ({"MUSTER_PROCESS_ID": "0"}, "MUSTER_NUM_PROCESSES"),
@@ -175,6 +197,7 @@ def test_incomplete_arguments_are_named(start):
     for args, message in [
         (("h:1", 2), "supply process_id"),
         (("h", 2, 0), "HOST:PORT"),
+        (("h:65536", 2, 0), "HOST:PORT"),
         (("h:1", 2, 2), "below"),
     ]:
         with pytest.raises(ValueError, match=message):

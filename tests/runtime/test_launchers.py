@@ -53,20 +53,24 @@ def test_torchrun_style_variables():
     assert [result.stdout for result in results] == ["started=True torchrun ['a', 'a']\n"] * 2
 
 
-def open_mpi_across(remote, program, nodes, *options):
+def open_mpi_across(remote, program, *options):
     need(shutil.which(program), program)
-    agent = "plm_ssh_agent" if program == OPEN_MPI_5 else "plm_rsh_agent"
-    mpirun = [program, *OPEN_MPI, "--mca", agent, remote, "--host", nodes, *options]
+    mpirun = [program, *OPEN_MPI, "--host", "north,south", *options]
+    if program == OPEN_MPI_5:  # Unlike version 4, it must be told which addresses lead anywhere.
+        mpirun += ["--prtemca", "plm_ssh_agent", remote]
+        mpirun += ["--prtemca", "prte_if_include", hosts.NETWORK]
+    else:
+        mpirun += ["--mca", "plm_rsh_agent", remote]
     return command(*hosts.on(remote, "north"), *mpirun, *JOB, "a")
 
 
-def test_open_mpi_4_across_hosts(remote):
-    result = open_mpi_across(remote, "mpirun.openmpi", "north,south")
+def test_open_mpi_4_across_hosts_whose_first_address_leads_nowhere(remote):
+    result = open_mpi_across(remote, "mpirun.openmpi")
     assert ranks_that_met(result, "openmpi", "a") == 2
 
 
 def test_open_mpi_5_across_hosts_fails_at_once_and_both_remedies_work(remote):
-    result = open_mpi_across(remote, OPEN_MPI_5, "north,south")
+    result = open_mpi_across(remote, OPEN_MPI_5)
     assert result.returncode and "JAX_COORDINATOR_ADDRESS" in result.stderr
     need("MUSTER_MPI4PY" in os.environ, "MUSTER_MPI4PY")
     library = pathlib.Path(OPEN_MPI_5).parent.parent / "lib" / "libmpi.so"
@@ -74,15 +78,18 @@ def test_open_mpi_5_across_hosts_fails_at_once_and_both_remedies_work(remote):
         ["-x", "JAX_COORDINATOR_ADDRESS=north:4000"],
         ["-x", f"PYTHONPATH={os.environ['MUSTER_MPI4PY']}", "-x", f"MPI4PY_LIBMPI={library}"],
     ):
-        result = open_mpi_across(remote, OPEN_MPI_5, "north,south", *remedy)
+        result = open_mpi_across(remote, OPEN_MPI_5, *remedy)
         assert ranks_that_met(result, "openmpi", "a") == 2
 
 
-def test_mpich_across_hosts_with_rank_0_away_from_the_launcher(remote):
+def test_mpich_across_hosts_with_rank_0_away_from_the_launcher_or_nameless(remote):
     need(shutil.which("mpiexec.mpich"), "mpiexec.mpich")
     mpiexec = ["mpiexec.mpich", "-launcher", "rsh", "-launcher-exec", remote]
-    result = command(*hosts.on(remote, "north"), *mpiexec, "-hosts", "south,north", *JOB, "a")
-    assert ranks_that_met(result, "mpich", "a") == 2
+    mpiexec = [*hosts.on(remote, "north"), *mpiexec, "-hosts", "south,north"]
+    assert ranks_that_met(command(*mpiexec, *JOB, "a"), "mpich", "a") == 2
+    renamed = ["unshare", "--uts", "sh", "-c", 'hostname nameless && exec "$@"', "sh"]
+    result = command(*mpiexec, *renamed, *JOB, "a", timeout=60)
+    assert result.returncode and "'nameless' cannot resolve" in result.stderr
 
 
 needs_torchrun = pytest.mark.skipif(
