@@ -87,3 +87,7 @@ def test_python_in_the_docs_comes_from_code_that_runs(page):
     sources = [lines(path.read_text()) for path in EXAMPLES.rglob("*.py")]
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         assert any(lines(block) in source for source in sources), block
+
+
+def test_the_guide_to_launching_quotes_the_slurm_recipe():
+    assert (EXAMPLES / "slurm.sh").read_text() in (ROOT / "docs" / "launching.md").read_text()

@@ -4,11 +4,12 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from tests import hosts
-from tests.helpers import command, need, until
+from tests.helpers import ROOT, command, need, until, write_script
 from tests.runtime.launching import JOB, OPEN_MPI, ranks_that_met, two_jobs_at_once
 
 
@@ -52,3 +53,30 @@ def test_slurm(slurm):
     need(shutil.which("mpirun.openmpi"), "mpirun.openmpi")
     nested = command(*slurm, "salloc", "-n", "4", "mpirun.openmpi", *OPEN_MPI, *JOB, "a")
     assert ranks_that_met(nested, "openmpi", "a") == 2
+
+
+def test_the_recipe_restarts_a_step_on_the_nodes_that_hold_its_checkpoint(slurm, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os, signal, socket, time
+        from muster import barrier, checkpointing, runtime
+
+        runtime.initialize()
+        node = socket.gethostname()
+        with checkpointing.CheckpointManager(f"{__file__}.{node}") as manager:
+            if restored := manager.restore({"node": ""}):
+                os.write(1, f"{node} restored {restored.state}\\n".encode())
+            else:
+                manager.save(0, {"node": node})
+                manager.wait_until_finished()
+                barrier.wait()
+                if node == "south":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                time.sleep(600)
+        """,
+    )
+    log, recipe = tmp_path / "log", ROOT / "examples" / "slurm.sh"
+    sbatch = ["sbatch", "--wait", "--nodes=2", "--output", log, recipe, sys.executable, script]
+    assert command(*slurm, *sbatch, timeout=90).returncode == 0, log.read_text()
+    assert all(f"{node} restored {{'node': '{node}'}}" in log.read_text() for node in hosts.NAMES)
