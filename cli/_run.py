@@ -19,6 +19,8 @@ from muster.runtime._bootstrap import Point
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+_Start = Callable[[int, Point | None], _spawn.LocalJob]  # Takes the attempt, and where to hold it.
+
 
 class Spare(enum.StrEnum):
     NONE = "none"
@@ -66,9 +68,7 @@ def run(
             raise typer.Exit(failure.exit_code)
 
 
-def _supervise(
-    start: Callable[[int, Point | None], _spawn.LocalJob], restarts: int, furthest: Point | None
-) -> _spawn.Failure | None:
+def _supervise(start: _Start, restarts: int, furthest: Point | None) -> _spawn.Failure | None:
     """Runs attempts until one succeeds. If none does, returns the first failure."""
     relay, failures = _Relay(), []
     with relay.installed(), contextlib.ExitStack() as jobs:
@@ -77,8 +77,15 @@ def _supervise(
             relay.attach(job)
             spare = None
             # Not sooner, so that a spare never competes with the recovery before it.
-            if furthest and following <= restarts and (safe := job.wait_until_under_way()):
-                spare = jobs.enter_context(start(following, min(furthest, safe)))
+            safe = following <= restarts and job.wait_until_under_way()
+            if furthest and safe and not relay.endings:
+                try:
+                    spare = jobs.enter_context(start(following, min(furthest, safe)))
+                except OSError as error:
+                    _terminal.say(f"muster: cannot start a spare job: {error}.", stderr=True)
+            while spare and not job.loses_a_process(1):
+                if spare.loses_a_process():
+                    spare = _released(spare)
             if not (failure := job.wait()):
                 return None
             job.close()
@@ -88,12 +95,17 @@ def _supervise(
             _terminal.say(f"muster: {failure}.{sequel}", stderr=True)
             if not again:
                 break
-            if spare and not spare.release():
-                spare.close()
-                spare = None
-                _terminal.say("muster: the spare job had ended. Starting a new one.", stderr=True)
-            job = spare or jobs.enter_context(start(following, None))
+            job = (spare and _released(spare)) or jobs.enter_context(start(following, None))
     return failures[0]
+
+
+def _released(spare: _spawn.LocalJob) -> _spawn.LocalJob | None:
+    """Lets a spare take over, or clears it away if it cannot."""
+    if spare.release():
+        return spare
+    spare.close()
+    _terminal.say("muster: the spare job has ended. A restart will start afresh.", stderr=True)
+    return None
 
 
 def _echo(process: int, line: str) -> None:

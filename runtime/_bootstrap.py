@@ -7,6 +7,7 @@ This file is run by path and imports no JAX, so that scripts can configure it fi
 """
 
 import ast
+import builtins
 import enum
 import importlib.machinery
 import importlib.util
@@ -14,11 +15,18 @@ import os
 import pathlib
 import runpy
 import select
-import site
 import sys
+import types
 from collections.abc import Iterator
 
 MODULE = "_muster_bootstrap"  # This module's name in a launched process.
+
+# Importing these does nothing that a job beside it could notice. Of others, that is unknown.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("absl", "chex", "einops", "equinox", "etils", "flax", "grain", "haiku", "jax", "jaxlib"),
+    *("jaxtyping", "ml_collections", "ml_dtypes", "muster", "numpy", "optax", "orbax", "scipy"),
+    *("tensorstore", "tqdm", "typing_extensions"),
+}
 
 
 class Point(enum.IntEnum):
@@ -30,13 +38,11 @@ class Point(enum.IntEnum):
 
 
 class Launcher:
-    """A process's two pipes to its launcher. The process's own children inherit neither."""
+    """A process's two pipes to its launcher."""
 
     def __init__(self, index: int, reports: int, gate: int, held_at: int) -> None:
         self._index, self._reports, self._gate = index, reports, gate
         self.held_at, self.invited = held_at, False
-        for descriptor in (reports, gate):
-            os.set_inheritable(descriptor, False)
 
     def report(self, kind: str, value: int = 0) -> None:
         os.write(self._reports, f"{self._index} {kind} {value:d}\n".encode())
@@ -58,7 +64,7 @@ class Launcher:
 def _import_libraries(path: str) -> bool:
     """Runs a file's opening imports of libraries, and returns whether it has nothing else.
 
-    Any other statement, or a module of the user's, may set the variables that later imports read.
+    Any other statement, or any other module, may set the variables that later imports read.
     """
     for statement in ast.parse(pathlib.Path(path).read_bytes(), path).body:
         match statement:
@@ -76,15 +82,8 @@ def _import_libraries(path: str) -> bool:
 
 def _is_library(module: str) -> bool:
     top = module.partition(".")[0]
-    if top == "muster":  # It may be an editable install.
-        return True
-    if not (spec := importlib.util.find_spec(top)):
-        return False
-    roots = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
-    places = spec.submodule_search_locations or [spec.origin or ""]
-    return spec.origin in ("built-in", "frozen") or all(
-        any(map(pathlib.Path(place).is_relative_to, roots)) for place in places
-    )
+    beside_script = importlib.machinery.PathFinder.find_spec(top, sys.path[:1])
+    return top in _LIBRARIES and not (beside_script and beside_script.origin)
 
 
 def _files_of(module: str) -> Iterator[str]:
@@ -105,12 +104,19 @@ def _run(arguments: list[str], launcher: Launcher) -> None:
     sys.argv = arguments[1:] if as_module else arguments
     target = sys.argv[0]
     sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(target)))
+    is_source = not as_module and target.endswith(".py")
+    # Before any import, since some modules, such as multiprocessing, keep a reference to it.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, **({"__file__": target} if is_source else {}))
     if launcher.held_at == Point.IMPORTS:
-        all(map(_import_libraries, _files_of(target) if as_module else [target]))
+        if as_module or is_source:
+            all(map(_import_libraries, _files_of(target) if as_module else [target]))
         launcher.reach(Point.IMPORTS)
         importlib.invalidate_caches()
     if as_module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # What `python -m` calls.
+    elif is_source:
+        exec(compile(pathlib.Path(target).read_bytes(), target, "exec"), vars(main))
     else:
         runpy.run_path(target, run_name="__main__")
 

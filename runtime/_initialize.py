@@ -69,7 +69,7 @@ def initialize(
         if launcher := _left_to_jax(jax_kwargs):
             _check_in_time()
             jax.distributed.initialize(address, size, rank, **jax_kwargs)
-            _compilation.keep_cache_off_cpus()
+            _compilation.decide_before_compiling()
             return Initialization(True, "JAX detected the cluster", launcher)
         if (address, size, rank) == (None, None, None):
             return _not_started("no launcher was found, so this is a single process")
@@ -83,7 +83,7 @@ def initialize(
         jax_kwargs.setdefault("local_device_ids", gpus)
     with launch.meet() if launch and not address else _rendezvous.given(address or "") as address:
         _connect(address.strip(), size, rank, bool(launch and launch.spread), jax_kwargs)
-    _compilation.keep_cache_off_cpus()
+    _compilation.decide_before_compiling()
     return Initialization(True, f"this is process {rank} of {size}, at {address}", launcher)
 
 

@@ -31,6 +31,11 @@ def device_put_sharded(xs: Sequence[Any], devices: Sequence[Any], axis_name: str
             f"Expected one pytree for each of at least one device, "
             f"but found {len(xs)} for {len(devices)} devices."
         )
+    if len(set(devices) & set(jax.local_devices(backend=devices[0].client))) < len(devices):
+        raise ValueError(
+            f"Expected distinct devices of this process, but found {list(devices)}. "
+            "Take them from jax.local_devices()."
+        )
     if _jax.option("jax_pmap_shmap_merge") is False:
         return jax.device_put_sharded(list(xs), list(devices))  # type: ignore[attr-defined,unused-ignore]
     sharding = NamedSharding(Mesh(np.array(devices), (axis_name,)), PartitionSpec(axis_name))

@@ -8,6 +8,7 @@ import hashlib
 import os
 import pathlib
 import socket
+import struct
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -39,8 +40,11 @@ def first_listener(hosts: Sequence[str], port: int, patience: float) -> str | No
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         for host in hosts:
-            with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=2):
-                return host
+            with contextlib.suppress(OSError), socket.create_connection((host, port), 2) as probe:
+                if probe.getsockname() != probe.getpeername():
+                    return host
+                # It was given that very port, and met itself. A reset frees the port at once.
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         time.sleep(0.02)
     return None
 

@@ -160,13 +160,18 @@ class LocalJob:
         """Whether a spare got as far as it may."""
         return self._wait_for_all("held", timeout)
 
+    def loses_a_process(self, timeout: float = 0) -> bool:
+        """Whether any process has ended, or does so within the timeout."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: self._news["ends"], timeout))
+
     def release(self) -> bool:
         """Delivers a spare's lines so far, and lets it run on unless it has lost a process."""
         with self._printing:
             kept, self._kept = self._kept or [], None
             for index, line in kept:
                 self._deliver(index, line)
-        if self._news["ends"]:
+        if self.loses_a_process():
             return False
         os.write(self._key, b"!")
         return True

@@ -7,6 +7,9 @@ import subprocess
 import psutil
 import pytest
 
+from muster.cli import _run
+from muster.runtime import _spawn
+from muster.runtime._bootstrap import Point
 from tests.helpers import MUSTER, ONE_DEVICE, command, until, write_script
 
 
@@ -147,7 +150,7 @@ def test_spares_take_over_one_after_another_and_a_dead_one_costs_no_restart(tmp_
 
         doomed = reached("setup-2")
         os.kill(min(doomed), signal.SIGKILL)
-        until(lambda: not psutil.pid_exists(min(doomed)))
+        until(lambda: not any(map(psutil.pid_exists, doomed)))
         os.kill(min(spare), signal.SIGKILL)
         last = reached("saved-2")
         assert not last & doomed and pythons(launcher) == last
@@ -155,7 +158,7 @@ def test_spares_take_over_one_after_another_and_a_dead_one_costs_no_restart(tmp_
         output = launcher.communicate(timeout=60)[0]
     assert launcher.returncode == 0 and output.count("finished at step 2") == 2
     assert output.index("Restart 1 of 2") < output.index("[0] setting up 1")
-    assert output.count("the spare job had ended") == 1
+    assert output.count("the spare job has ended") == 1
 
 
 def test_by_default_a_spare_runs_none_of_the_script_early_and_dies_with_the_launcher(tmp_path):
@@ -172,6 +175,35 @@ def test_by_default_a_spare_runs_none_of_the_script_early_and_dies_with_the_laun
         spare_beside(spare)
         family = psutil.Process(launcher.pid).children(recursive=True)
     all_end(family)
+
+
+@pytest.mark.parametrize("preempted", [False, True])
+def test_a_job_goes_on_without_a_spare_that_cannot_start_or_is_not_needed(tmp_path, preempted):
+    script = write_script(
+        tmp_path,
+        """
+        import os, signal, sys, threading
+        from muster import checkpointing
+
+        forwarded = threading.Event()
+        if sys.argv[1] == "True":
+            signal.signal(signal.SIGTERM, lambda *_: forwarded.set())
+            os.kill(os.getppid(), signal.SIGTERM)
+            assert forwarded.wait(30)
+        with checkpointing.CheckpointManager(f"{__file__}.local") as manager:
+            manager.save(0, {"x": 0})
+        """,
+    )
+    attempts = []
+
+    def start(attempt, held_at):
+        attempts.append(attempt)
+        if held_at:
+            raise OSError("no more processes")
+        return _spawn.LocalJob([str(script), str(preempted)], 1, print, ONE_DEVICE)
+
+    assert _run._supervise(start, 1, Point.IMPORTS) is None
+    assert attempts == ([0] if preempted else [0, 1])
 
 
 def test_a_restart_of_one_process_reuses_what_was_compiled(tmp_path):

@@ -1,38 +1,11 @@
-import os
-from unittest import mock
-
 import pytest
 
-from muster.runtime import _compilation, _jax
+from muster.runtime import _compilation
 from tests.helpers import run_to_the_end, write_script
 
-
-@pytest.mark.parametrize(
-    ("platforms", "plugins", "gpus", "on_cpu"),
-    [
-        ("cpu", True, "0,1", True),
-        ("cuda,cpu", True, "0,1", False),
-        (None, False, "0,1", True),
-        (None, True, "0,1", False),
-        (None, True, "", None),
-    ],
-)
-def test_several_processes_get_a_cache_only_if_they_surely_have_accelerators(
-    platforms, plugins, gpus, on_cpu
-):
-    with (
-        mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": gpus}, clear=True),
-        mock.patch.object(_jax, "option", return_value=platforms),
-        mock.patch.object(_compilation, "_has_plugins", return_value=plugins),
-    ):
-        assert _compilation._will_use_cpu() is on_cpu
-        assert bool(_compilation.cache_variables("here", 2)) == (on_cpu is False)
-        assert _compilation.cache_variables("here", 1)["JAX_COMPILATION_CACHE_DIR"] == "here"
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = "mine"
-        assert _compilation.cache_variables("here", 1)["JAX_COMPILATION_CACHE_DIR"] == "mine"
+pytestmark = pytest.mark.compat
 
 
-@pytest.mark.compat
 def test_the_users_own_cache_does_not_hang_a_second_run_on_cpus(tmp_path):
     script = write_script(
         tmp_path,
@@ -41,11 +14,37 @@ def test_the_users_own_cache_does_not_hang_a_second_run_on_cpus(tmp_path):
         from muster import runtime
 
         runtime.initialize()
+        jax.config.update("jax_compilation_cache_dir", f"{__file__}.cache")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(1)))
         """,
     )
-    cache = _compilation.cache_variables(tmp_path / "cache", 1)
     for _ in range(2):
-        statuses, outputs = run_to_the_end(script, 2, timeout=60, **cache)
+        statuses, outputs = run_to_the_end(script, 2, timeout=60)
         assert statuses == [0, 0]
         assert all("[2.]" in output and "compilation cache off" in output for output in outputs)
+    assert not list(tmp_path.glob("*.cache/*"))
+
+
+@pytest.mark.parametrize(
+    ("back_end", "own", "used"),
+    [("cpu", "", set()), ("gpu", "", {"offered"}), ("gpu", "own", {"own"})],
+)
+def test_several_processes_take_the_launchers_cache_on_accelerators(tmp_path, back_end, own, used):
+    script = write_script(
+        tmp_path,
+        """
+        import sys, jax
+        from muster import runtime
+
+        runtime.initialize()
+        jax.default_backend = lambda: sys.argv[1]
+        jax.jit(lambda x: x + 1)(1)
+        """,
+    )
+    variables = _compilation.cache_variables(tmp_path / "offered", 2)
+    if own:
+        variables["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / own)
+    statuses, outputs = run_to_the_end(script, 2, back_end, **variables)
+    assert statuses == [0, 0] and "compilation cache off" not in outputs[0]
+    assert {entry.parent.name for entry in tmp_path.glob("*/*-cache")} == used

@@ -1,5 +1,6 @@
 """What `initialize` decides. JAX's own call is replaced, so nothing is contacted."""
 
+import functools
 import logging
 import os
 import socket
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from muster import runtime
-from muster.runtime import _jax, _launchers, _rendezvous
+from muster.runtime import _compilation, _jax, _launchers, _rendezvous
 from tests.helpers import logs
 
 TORCH = {
@@ -44,7 +45,7 @@ OPEN_MPI = {
 def start(monkeypatch):
     """Initialises under the given variables alone, and returns the result and JAX's arguments."""
     monkeypatch.setattr(_jax, "backend_started", lambda: False)
-    monkeypatch.setattr(jax.config, "update", mock.Mock())
+    monkeypatch.setattr(_compilation, "decide_before_compiling", lambda: None)
 
     def start(variables, *args, **kwargs):
         with (
@@ -140,6 +141,16 @@ def test_open_mpi_4_never_guesses_where_rank_0_is(start, monkeypatch):
         start(variables)
     with pytest.raises(RuntimeError, match="rank 0 runs elsewhere"):
         start(variables | {"OMPI_COMM_WORLD_RANK": "0"})
+
+
+def test_a_probe_that_has_connected_to_itself_finds_nobody_and_frees_the_port(monkeypatch):
+    with _rendezvous.reserve("127.0.0.1") as address:
+        port = int(address.split(":")[1])
+    # Linux does this by chance, when it picks the very port as the probe's own.
+    unlucky = functools.partial(socket.create_connection, source_address=("127.0.0.1", port))
+    monkeypatch.setattr(socket, "create_connection", unlucky)
+    assert _rendezvous.first_listener(["127.0.0.1"], port, 0.05) is None
+    _rendezvous.fixed("127.0.0.1", port, 0)
 
 
 def test_only_a_job_on_one_machine_is_kept_to_loopback(start):

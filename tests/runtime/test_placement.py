@@ -42,6 +42,8 @@ def test_the_old_pmap_gets_its_own_sharding():
 def test_pieces_that_differ_are_named():
     with pytest.raises(ValueError, match="found 1 for 4 devices"):
         runtime.device_put_sharded([1], jax.devices(), "i")
+    with pytest.raises(ValueError, match="distinct devices of this process"):
+        runtime.device_put_sharded([1, 2], jax.devices()[:1] * 2, "i")
     with pytest.raises(ValueError, match=r"xs\[1\]\['a'\] is float32\[3\]"):
         runtime.device_put_sharded([{"a": np.ones(2)}, {"a": np.ones(3)}], jax.devices()[:2], "i")
 

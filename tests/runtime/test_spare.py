@@ -1,6 +1,6 @@
 """How far a spare job runs ahead. tests/cli/test_run.py has the restarts themselves."""
 
-import sysconfig
+import zipfile
 
 import pytest
 
@@ -21,18 +21,16 @@ def job(arguments, held_at=None, lines=None, **environment):
 @pytest.fixture
 def ahead(tmp_path, monkeypatch):
     """Returns the modules that a spare runs before its release, and those after it."""
-    base = {"userbase": str(tmp_path / "base")}
-    libraries = tmp_path / sysconfig.get_path("purelib", "posix_user", base)
-    libraries.mkdir(parents=True)
-    for path in (libraries / "first.py", libraries / "second.py", tmp_path / "own.py"):
-        path.write_text(MARK)
+    libraries = tmp_path / "installed"
+    libraries.mkdir()
+    for name in ("installed/chex", "installed/einops", "installed/own", "tqdm"):
+        (tmp_path / f"{name}.py").write_text(MARK)
     marks = tmp_path / "marks"
     marks.touch()
     monkeypatch.chdir(tmp_path)
-    variables = {"PYTHONUSERBASE": base["userbase"], "PYTHONPATH": str(libraries)}
 
     def ahead(*arguments):
-        with job(arguments, Point.IMPORTS, MARKS=str(marks), **variables) as spare:
+        with job(arguments, Point.IMPORTS, MARKS=str(marks), PYTHONPATH=str(libraries)) as spare:
             assert spare.wait_until_held(60)
             early = marks.read_text().split()
             assert spare.release() and spare.wait(60) is None
@@ -44,12 +42,13 @@ def ahead(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("opening", "early", "late"),
     [
-        ("'Doc.'\nfrom __future__ import annotations\nimport first", ["first"], []),
-        ("import sys, first\nfrom second import *", ["first", "second"], []),
-        ("import first, os\nos.environ['X'] = '1'\nimport second", ["first"], ["second"]),
-        ("import first\nimport own\nimport second", ["first"], ["own", "second"]),
-        ("import first, own", [], ["first", "own"]),
-        ("if True:\n    import first", [], ["first"]),
+        ("'Doc.'\nfrom __future__ import annotations\nimport chex", ["chex"], []),
+        ("import sys, chex\nfrom einops import *", ["chex", "einops"], []),
+        ("import chex, os\nos.environ['X'] = '1'\nimport einops", ["chex"], ["einops"]),
+        ("import chex\nimport own\nimport einops", ["chex"], ["own", "einops"]),
+        ("import chex, own", [], ["chex", "own"]),
+        ("import tqdm\nimport chex", [], ["tqdm", "chex"]),  # The user's own, beside the script.
+        ("if True:\n    import chex", [], ["chex"]),
     ],
 )
 def test_only_opening_imports_of_libraries_run_early(tmp_path, ahead, opening, early, late):
@@ -60,15 +59,40 @@ def test_only_opening_imports_of_libraries_run_early(tmp_path, ahead, opening, e
 @pytest.mark.parametrize(("module", "file"), [("p.train", "train.py"), ("p", "__main__.py")])
 @pytest.mark.parametrize(
     ("package", "early"),
-    [(None, ["second"]), ("import first", ["first", "second"]), ("import first\nx = 1", ["first"])],
+    [(None, ["einops"]), ("import chex", ["chex", "einops"]), ("import chex\nx = 1", ["chex"])],
 )
 def test_a_modules_packages_come_first(tmp_path, ahead, module, file, package, early):
     (tmp_path / "p").mkdir()
-    (tmp_path / "p" / file).write_text(f"import second\n{MARK}")
+    (tmp_path / "p" / file).write_text(f"import einops\n{MARK}")
     if package:
         (tmp_path / "p" / "__init__.py").write_text(package)
     before, after = ahead("-m", module)
-    assert before == early and (before + after)[-2:] == ["second", "__main__"]
+    assert before == early and (before + after)[-2:] == ["einops", "__main__"]
+
+
+@pytest.mark.parametrize("arguments", [["script.py"], ["-m", "script"]])
+def test_a_spares_workers_find_the_scripts_own_classes(tmp_path, ahead, arguments):
+    write_script(
+        tmp_path,
+        """
+        import multiprocessing, chex
+
+        class Batch:
+            pass
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert isinstance(pool.apply_async(Batch).get(30), Batch)
+        """,
+    )
+    assert ahead(*arguments)[0] == ["chex"]
+
+
+def test_a_zip_application_that_executes_itself_again(tmp_path, ahead):
+    with zipfile.ZipFile(tmp_path / "app.pyz", "w") as archive:
+        again = "os.execve(sys.executable, sys.orig_argv, os.environ | {'AGAIN': ''})"
+        archive.writestr("__main__.py", f"{MARK}import sys\n'AGAIN' in os.environ or {again}")
+    assert ahead("app.pyz") == ([], ["__main__", "__main__"])
 
 
 def test_a_spare_keeps_its_lines_and_one_that_has_failed_is_not_released(tmp_path):
