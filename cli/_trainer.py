@@ -79,7 +79,8 @@ def next_batch(text: np.ndarray[Any, Any], offset: int, mesh: Mesh) -> tuple[jax
 
 
 def report(event: str, **details: Any) -> None:
-    print(json.dumps({"event": event, **details}), flush=True)
+    # With its newline in the same write, so that no other thread's log gets into the line.
+    print(json.dumps({"event": event, **details}) + "\n", end="", flush=True)
 
 
 def train(args: argparse.Namespace) -> None:

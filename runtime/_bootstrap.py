@@ -23,7 +23,7 @@ MODULE = "_muster_bootstrap"  # This module's name in a launched process.
 
 # Importing these does nothing that a job beside it could notice. Of others, that is unknown.
 _LIBRARIES = sys.stdlib_module_names | {
-    *("absl", "chex", "einops", "equinox", "etils", "flax", "grain", "haiku", "jax", "jaxlib"),
+    *("absl", "chex", "einops", "equinox", "etils", "flax", "grain", "haiku", "jax"),
     *("jaxtyping", "ml_collections", "ml_dtypes", "muster", "numpy", "optax", "orbax", "scipy"),
     *("tensorstore", "tqdm", "typing_extensions"),
 }

@@ -30,10 +30,15 @@ def salted(step, salt, replicas):
     return s.state(step + 10_000 * salt, replicas) | {"salt": salt}
 
 
+def report(*words):
+    """In one write, so that a kill leaves no half line, and no other thread's log gets into it."""
+    os.write(1, f"@ {' '.join(map(str, words))}\n".encode())
+
+
 def train(root, salt, replicas, **settings):
     runtime.initialize()
     jax.devices()
-    print("@ ready")
+    report("ready")
     manager = s.manager(pathlib.Path(root), every=7, max_to_keep=2, **settings)
     restored = manager.restore(salted(0, 0, replicas))
     last = 0
@@ -41,15 +46,15 @@ def train(root, salt, replicas, **settings):
         last, saved_salt = restored.step, restored.state["salt"]
         s.assert_same(restored.state, salted(last, saved_salt, replicas))
         assert restored.process_state == s.position(last + saved_salt)
-        print(
-            "@ restored", saved_salt, last, restored.sources["peer"], restored.sources["persistent"]
+        report(
+            "restored", saved_salt, last, restored.sources["peer"], restored.sources["persistent"]
         )
     else:
-        print("@ restored 0 0 0 0")
+        report("restored", 0, 0, 0, 0)
     for step in itertools.count(last + 1):
         manager.save(step, salted(step, salt, replicas), process_state=s.position(step + salt))
         if step > last + 1:
-            print("@ committed", salt, step - 1)
+            report("committed", salt, step - 1)
 
 
 def launch_and_kill(rng, **settings):
