@@ -48,7 +48,7 @@ def measure_speed():
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def speed():
+def speed(_):
     result = common.worst(common.launch(measure_speed, processes=4))
     bare, devices = result["bare wait_at_barrier"], result["sync_global_devices"]
     rows = [
@@ -106,9 +106,9 @@ def measure_memory(root, count):
     return rows
 
 
-def memory(count):
+def memory(args):
     with common.ram_directory() as root:
-        rows = common.launch(measure_memory, root, count, timeout=3600)[0]
+        rows = common.launch(measure_memory, root, args.waits, timeout=3600)[0]
     headers = ["", "calls", "heap, bytes a call", "resident, bytes a call"]
     common.print_table(
         "Growth of process 0, which hosts the coordinator, in a job of two", headers, rows
@@ -203,7 +203,7 @@ def enforce_cap():
     os._exit(1)
 
 
-def scale():
+def scale(_):
     rows = [common.launch(simulate, size, processes=1, timeout=150)[0] for size in (64, 256, 1024)]
     headers = [
         "members",
@@ -220,9 +220,5 @@ def scale():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", "memory", "scale"])
     parser.add_argument("--waits", type=int, default=100_000)
-    args = parser.parse_args()
-    common.print_machine()
-    for part in args.parts:
-        {"speed": speed, "memory": lambda: memory(args.waits), "scale": scale}[part]()
+    common.run_parts(parser, speed=speed, memory=memory, scale=scale)

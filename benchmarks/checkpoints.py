@@ -24,7 +24,6 @@ STATES = {
     "GPT-2 small with Adam": common.gpt2_small_with_adam(),
 }
 TARGETS = {"32 leaves, 512 MiB": (15, 15, 10), "1,000 leaves, 16 MiB": (100, 75, 15)}
-COMPARED = ("lost", "commit", "restore")
 
 
 class Trainer:
@@ -109,9 +108,9 @@ def measure(name, shapes, replicas=2, wipe=False, restores=3):
         return result | {"restore": statistics.median(samples) if samples else None}
 
 
-def compare(states, plot):
+def compare(args):
     results = {}
-    for title in states:
+    for title in [list(STATES)[i] for i in args.states]:
         restores = 3 if title in TARGETS else 1
         own = results[title] = {n: measure(n, STATES[title], restores=restores) for n in SYSTEMS}
         columns = ("lost", "commit", "restore", "cpu", "first")
@@ -137,8 +136,8 @@ def compare(states, plot):
         )
         phases = [name for name in muster if name not in (*columns, "step")]
         print("Its phases, in ms:", ", ".join(f"{name} {ms(muster[name])}" for name in phases))
-    if plot:
-        draw(results, plot)
+    if args.plot:
+        draw(results, args.plot)
 
 
 def draw(results, path):
@@ -180,7 +179,7 @@ def bare_socket(size, both_ways):
     return statistics.median(timed(transfer)[0] for _ in range(5 if both_ways else 1))
 
 
-def partners():
+def partners(_):
     size = 512 * common.MIB
     result = measure("Muster", STATES["32 leaves, 512 MiB"], replicas=1, wipe=True)
     exchange = max(common.launch(bare_socket, size, True))
@@ -224,7 +223,7 @@ def measure_budget(root, shapes, idles):
     return rows
 
 
-def budget():
+def budget(_):
     with common.ram_directory() as root:
         results = common.launch(measure_budget, root, common.even(32, 64), [0.2, 0.05, 0.5])
     rows = [
@@ -237,12 +236,6 @@ def budget():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["compare", "partners", "budget"])
     parser.add_argument("--states", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--plot")
-    args = parser.parse_args()
-    common.print_machine()
-    parts = {"partners": partners, "budget": budget}
-    parts["compare"] = lambda: compare([list(STATES)[i] for i in args.states], args.plot)
-    for part in args.parts:
-        parts[part]()
+    common.run_parts(parser, compare=compare, partners=partners, budget=budget)

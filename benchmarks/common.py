@@ -109,6 +109,15 @@ def print_machine():
     print(f"{os.cpu_count()} cores, {platform.machine()}, {versions}")
 
 
+def run_parts(parser, **parts):
+    """Runs the parts that the command line names, or all. Each gets the parsed arguments."""
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    args = parser.parse_args()
+    print_machine()
+    for part in args.parts:
+        parts[part](args)
+
+
 def print_table(title, headers, rows):
     print(f"\n{title}\n")
     for row in [headers, ["---"] * len(headers), *rows]:

@@ -59,7 +59,7 @@ def measure_size(root, shapes):
     return result | {"save peak": save_peak / MIB, "restore peak": restore_peak / MIB}
 
 
-def size():
+def size(_):
     rows = []
     for leaves, mebibytes in [
         (32, 205),
@@ -130,7 +130,7 @@ def measure_flat(root, shapes, saves):
     return rows
 
 
-def flat():
+def flat(_):
     rows = []
     for processes, leaves, saves in [(2, 32, 1000), (2, 1000, 10), (6, 32, 10)]:
         with common.ram_directory() as root:
@@ -143,7 +143,7 @@ def flat():
     )
 
 
-def hosts():
+def hosts(_):
     """1,000 leaves under pure FSDP, eight devices to a host, a tenth of them replicated."""
     rows = []
     for count in (128, 1024, 10_000):
@@ -207,7 +207,4 @@ def hosts():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["size", "flat", "hosts"])
-    common.print_machine()
-    for part in parser.parse_args().parts:
-        {"size": size, "flat": flat, "hosts": hosts}[part]()
+    common.run_parts(parser, size=size, flat=flat, hosts=hosts)

@@ -73,7 +73,7 @@ def measure(launcher, processes):
         process.suspend()
     while not at_rest(spare):
         pass
-    held = sum(process.memory_full_info().uss for process in spare) / 2**20
+    held = sum(process.memory_full_info().uss for process in spare) / common.MIB
     for process in job:
         process.resume()
     next(line for line in launcher.stdout if '"step": 30,' in line)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from muster.checkpointing import _job, _layout, _reader, _stats
+from muster.checkpointing import _job, _layout, _parallel, _reader, _stats
 from muster.checkpointing._catalog import Entry
 from muster.checkpointing._errors import CheckpointError
 from muster.checkpointing._job import Job
@@ -147,6 +147,6 @@ def _fetch_copies(job: Job, plan: Plan, slot: Slot, manifest: Manifest) -> int:
         for batch in _reader.batches(incoming[bundle]):
             reader.read(bundle, batch, [data[p.offset : p.offset + p.padded] for p in batch])
 
-    _reader.in_parallel(fetch, [bundle for bundle, pieces in incoming.items() if pieces])
+    _parallel.in_parallel(fetch, [bundle for bundle, pieces in incoming.items() if pieces])
     manifest.bundles = manifest.bundles | extents
     return size

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from muster.checkpointing import _layout, _leaves, _reader, _records
+from muster.checkpointing import _layout, _leaves, _parallel, _reader, _records
 from muster.checkpointing._errors import Damage
 from muster.checkpointing._layout import Box, Layout, Piece
 from muster.checkpointing._reader import Reader
@@ -18,7 +18,7 @@ def summarise(reader: Reader) -> dict[str, Any]:
     """What every process needs to know of all the private bundles. One reads them for all."""
     save = reader.save
     bundles = save.bundles[save.shared :]
-    _reader.in_parallel(reader.describe, bundles)
+    _parallel.in_parallel(reader.describe, bundles)
     variants = collections.defaultdict(set)
     with _records.parsing("the values of a process"):
         for bundle in bundles:
@@ -86,7 +86,7 @@ def fill(reader: Reader, needed: Needs) -> None:
             with scratch:
                 _scatter(batch, reader.load(bundle, batch), served)
 
-    _reader.in_parallel(read, list(needed))
+    _parallel.in_parallel(read, list(needed))
 
 
 def _scatter(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
-from muster.checkpointing import _reader, _records, _store, _stored_step, _timeline
+from muster.checkpointing import _parallel, _records, _store, _stored_step, _timeline
 from muster.checkpointing._catalog import Listing, Stored
 from muster.checkpointing._errors import CheckpointError, Damage, Unreachable
 from muster.checkpointing._options import PersistentCheckpointOptions
@@ -131,7 +131,7 @@ class PersistentTier:
         def inspect(position: int) -> None:
             steps[position] = self._inspect(*names[position])
 
-        _reader.in_parallel(inspect, [i for i, step in enumerate(steps) if not step.save])
+        _parallel.in_parallel(inspect, [i for i, step in enumerate(steps) if not step.save])
         self._finished = {step.name: step for step in steps if step.save}
         return steps
 

@@ -1,7 +1,6 @@
 """Reads one save from all its copies, verifies every piece, and moves on from a bad copy."""
 
 import collections
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,6 @@ from typing import Any, TypeVar
 
 from absl import logging
 
-from muster.barrier import _threads
 from muster.checkpointing import _layout, _leaves, _records
 from muster.checkpointing._errors import Damage, Unreachable
 from muster.checkpointing._layout import Bytes, Layout, Piece
@@ -19,7 +17,6 @@ from muster.runtime import _text
 
 _BATCH_BYTES = 8 << 20  # Small enough to be checksummed while it is still in the cache.
 _BATCH_PIECES = 4096
-_MOST_STREAMS = 8
 
 T = TypeVar("T")
 
@@ -35,30 +32,6 @@ def batches(pieces: Sequence[Piece], limit: int = _BATCH_BYTES) -> Iterator[list
         size += piece.nbytes
     if batch:
         yield batch
-
-
-def in_parallel(work: Callable[[int], object], bundles: Sequence[int]) -> None:
-    """Works on several bundles, and so with several peers, at once. Raises the gravest error."""
-    queue = collections.deque(bundles)
-    errors: list[Exception] = []
-
-    def drain() -> None:
-        with contextlib.suppress(IndexError):
-            while not errors:
-                bundle = queue.popleft()
-                try:
-                    work(bundle)
-                except Exception as error:
-                    errors.append(error)
-
-    # Not an executor, which refuses work once the interpreter has begun to exit.
-    threads = [_threads.start(drain, "read") for _ in bundles[1:_MOST_STREAMS]]
-    drain()
-    for thread in threads:
-        thread.join()
-    if errors:
-        # Proven damage settles the matter, whatever else could not be reached.
-        raise min(errors, key=lambda error: not isinstance(error, Damage))
 
 
 def checksum_of(piece: Piece, description: dict[str, Any]) -> str:

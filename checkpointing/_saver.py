@@ -71,11 +71,6 @@ class Saver:
         self._upload_owed, self.ledger.last_due = False, None
         self._publish()
 
-    def check_not_starting_over(self) -> None:
-        """For callers that take a `latest_step()` of None to mean a new run."""
-        if self._stranded:
-            raise CheckpointError(f"{_restore.NOTHING_LEFT} `restore` says what is missing.")
-
     def _new_id(self) -> str:
         """The same on every process, and never seen before."""
         return f"{self._job.id}-{next(self._numbers)}"
@@ -120,7 +115,8 @@ class Saver:
     def save(
         self, step: int, state: Any, process_state: Any, metadata: Any, force: bool, upload: bool
     ) -> None:
-        self.check_not_starting_over()
+        if self._stranded:  # The caller may have taken a `latest_step()` of None for a new run.
+            raise CheckpointError(f"{_restore.NOTHING_LEFT} `restore` says what is missing.")
         stats = SaveStats(step)
         with _stats.phase(stats, "wait"):
             self.settle()

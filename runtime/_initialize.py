@@ -68,8 +68,7 @@ def initialize(
     if not launch and None in (address, size, rank):
         if launcher := _left_to_jax(jax_kwargs):
             _check_in_time()
-            jax.distributed.initialize(address, size, rank, **jax_kwargs)
-            _compilation.decide_before_compiling()
+            _start(address, size, rank, jax_kwargs)
             return Initialization(True, "JAX detected the cluster", launcher)
         if (address, size, rank) == (None, None, None):
             return _not_started("no launcher was found, so this is a single process")
@@ -83,7 +82,6 @@ def initialize(
         jax_kwargs.setdefault("local_device_ids", gpus)
     with launch.meet() if launch and not address else _rendezvous.given(address or "") as address:
         _connect(address.strip(), size, rank, bool(launch and launch.spread), jax_kwargs)
-    _compilation.decide_before_compiling()
     return Initialization(True, f"this is process {rank} of {size}, at {address}", launcher)
 
 
@@ -143,4 +141,11 @@ def _connect(
             jax_kwargs.setdefault("coordinator_bind_address", address)
         if rank:  # A gRPC client that comes a millisecond too soon waits a second to try again.
             _rendezvous.first_listener([match[1]], int(match[2]), _HEAD_START)
+    _start(address, size, rank, jax_kwargs)
+
+
+def _start(
+    address: str | None, size: int | None, rank: int | None, jax_kwargs: dict[str, Any]
+) -> None:
     jax.distributed.initialize(address, size, rank, **jax_kwargs)
+    _compilation.decide_before_compiling()

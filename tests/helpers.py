@@ -9,9 +9,10 @@ import sys
 import textwrap
 import time
 
+import psutil
 import pytest
 
-from muster.runtime import _spawn
+from muster.runtime import _rendezvous, _spawn
 
 ROOT = pathlib.Path(__file__).parent.parent
 MUSTER = [sys.executable, "-m", "muster.cli"]
@@ -41,6 +42,18 @@ def logs(level=logging.WARNING):
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before)
+
+
+def free_port():
+    with _rendezvous.reserve("127.0.0.1") as address:
+        return int(address.split(":")[1])
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def write_script(directory, source):

@@ -16,9 +16,8 @@ from moto.server import ThreadedMotoServer
 
 from muster import testing
 from muster.checkpointing import CheckpointError, _store
-from muster.runtime import _rendezvous
 from tests.checkpointing import scenario as s
-from tests.helpers import MUSTER, command, until
+from tests.helpers import MUSTER, command, free_port, until
 
 pytestmark = pytest.mark.compat
 
@@ -66,8 +65,7 @@ def download_with_generation(request, response, storage, download=objects.downlo
 
 @pytest.fixture(params=["s3", "gs"])
 def bucket(request, tmp_path, monkeypatch):
-    with _rendezvous.reserve("127.0.0.1") as address:
-        port = int(address.split(":")[1])
+    port = free_port()
     if request.param == "s3":
         server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
     else:

@@ -10,7 +10,7 @@ import pytest
 from muster.cli import _run
 from muster.runtime import _spawn
 from muster.runtime._bootstrap import Point
-from tests.helpers import MUSTER, ONE_DEVICE, command, until, write_script
+from tests.helpers import MUSTER, ONE_DEVICE, command, gone, until, write_script
 
 
 def test_output_is_prefixed_arguments_pass_and_a_restart_resumes(tmp_path):
@@ -90,11 +90,7 @@ def test_signals_are_forwarded_and_no_child_is_left(tmp_path, number, status):
 
 
 def all_end(family):
-    def runs(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    until(lambda: not any(map(runs, family)), 20)
+    until(lambda: all(gone(process.pid) for process in family), 20)
 
 
 SAVING = """

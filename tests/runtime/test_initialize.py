@@ -13,7 +13,7 @@ import pytest
 
 from muster import runtime
 from muster.runtime import _compilation, _jax, _launchers, _rendezvous
-from tests.helpers import logs
+from tests.helpers import free_port, logs
 
 TORCH = {
     "RANK": "1",
@@ -144,8 +144,7 @@ def test_open_mpi_4_never_guesses_where_rank_0_is(start, monkeypatch):
 
 
 def test_a_probe_that_has_connected_to_itself_finds_nobody_and_frees_the_port(monkeypatch):
-    with _rendezvous.reserve("127.0.0.1") as address:
-        port = int(address.split(":")[1])
+    port = free_port()
     # Linux does this by chance, when it picks the very port as the probe's own.
     unlucky = functools.partial(socket.create_connection, source_address=("127.0.0.1", port))
     monkeypatch.setattr(socket, "create_connection", unlucky)

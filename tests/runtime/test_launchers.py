@@ -11,9 +11,8 @@ import shutil
 
 import pytest
 
-from muster.runtime import _rendezvous
 from tests import hosts
-from tests.helpers import command, need
+from tests.helpers import command, free_port, need
 from tests.runtime.launching import JOB, OPEN_MPI, ranks_that_met, two_jobs_at_once
 
 OPEN_MPI_5 = os.environ.get("MUSTER_OPEN_MPI_5", "MUSTER_OPEN_MPI_5")
@@ -39,13 +38,8 @@ def test_two_mpi_jobs_on_one_machine(program, options, launcher):
     two_jobs_at_once([program, *options, *JOB], launcher, **ALLOCATION)
 
 
-def free_port():
-    with _rendezvous.reserve("127.0.0.1") as address:
-        return address.split(":")[1]
-
-
 def test_torchrun_style_variables():
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         results = pool.map(
             lambda rank: command(*JOB, "a", RANK=rank, LOCAL_RANK=rank, **shared), "01"

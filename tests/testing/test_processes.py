@@ -7,17 +7,12 @@ import time
 
 import jax
 import numpy as np
-import psutil
 import pytest
 from jax.experimental import multihost_utils
 
 from muster import checkpointing, testing
 from muster.testing import _processes
-from tests.helpers import until
-
-
-def gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+from tests.helpers import gone, until
 
 
 def echo(*args, **kwargs):
