@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Sharding
 
 from muster.checkpointing import _layout, _leaves, _shardings
 from muster.checkpointing._layout import Box, Bytes
@@ -143,7 +143,7 @@ def _placement_for(saved: Saved, target: Any) -> tuple[Sharding, bool]:
             sharding = _shardings.rebuild(saved.sharding)
         except ValueError as error:
             if saved.spec.shape == ():  # Such as a step count, whose target is still a Python 0.
-                return SingleDeviceSharding(jax.local_devices()[0]), False
+                return _jax.single_device_sharding(jax.local_devices()[0]), False
             raise Mismatch(
                 f"the target gives no sharding for {_leaves.label(saved.path)}, and the saved one "
                 f"cannot be rebuilt: {error}. Give the target a sharding."
@@ -153,7 +153,7 @@ def _placement_for(saved: Saved, target: Any) -> tuple[Sharding, bool]:
             f"{_leaves.label(saved.path)} differed between processes, but the target is one "
             "array across them. Give it a host-local target."
         )
-    return sharding, committed or not isinstance(sharding, SingleDeviceSharding)
+    return sharding, committed or not _jax.is_single_device_sharding(sharding)
 
 
 def _names(paths: list[Any]) -> str:

@@ -1,4 +1,4 @@
-"""The only file that touches private JAX."""
+"""The only file that touches private JAX, or names that differ between its releases."""
 
 import functools
 import importlib.util
@@ -13,6 +13,16 @@ from jax._src.lib import _jax
 
 ServiceError = jax.errors.JaxRuntimeError
 PlainArray: Any = array.ArrayImpl  # Testing for it is far faster than `isinstance(x, jax.Array)`.
+
+# JAX 0.12.1 deprecates the class in favour of these two functions, which older releases lack.
+single_device_sharding: Callable[..., jax.sharding.Sharding] = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
+is_single_device_sharding: Callable[[jax.sharding.Sharding], bool] = getattr(
+    jax.sharding,
+    "is_single_device_sharding",
+    lambda sharding: isinstance(sharding, jax.sharding.SingleDeviceSharding),
+)
 
 _LONGEST_WAIT_MS = 2**40  # 35 years; the service takes no infinity.
 
