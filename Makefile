@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := runtime barrier checkpointing testing cli
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs pins
 
 demo: $(VENV)/.demo
 	$(BIN)/muster demo $(ARGS)
@@ -20,6 +20,11 @@ lint: $(VENV)/.dev build/links
 
 docs: $(VENV)/.dev build/links
 	$(BIN)/mkdocs build --strict
+
+# Moves CI to the newest releases. It needs uv.
+pins:
+	uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command 'make pins' --extra dev setup.cfg --output-file .ci/pins.txt
 
 # mypy and mkdocstrings cannot see through an editable install, so they get its layout as links.
 build/links:

@@ -16,6 +16,7 @@ from tests.helpers import command, free_port, need
 from tests.runtime.launching import JOB, OPEN_MPI, ranks_that_met, two_jobs_at_once
 
 OPEN_MPI_5 = os.environ.get("MUSTER_OPEN_MPI_5", "MUSTER_OPEN_MPI_5")
+TORCHRUN = os.environ.get("MUSTER_TORCHRUN", "MUSTER_TORCHRUN")
 ALLOCATION = {
     "SLURM_NTASKS": "64",
     "SLURM_PROCID": "0",
@@ -86,26 +87,22 @@ def test_mpich_across_hosts_with_rank_0_away_from_the_launcher_or_nameless(remot
     assert result.returncode and "'nameless' cannot resolve" in result.stderr
 
 
-needs_torchrun = pytest.mark.skipif(
-    "MUSTER_TORCHRUN" not in os.environ, reason="needs MUSTER_TORCHRUN"
-)
-
-
-@needs_torchrun
 def test_torchrun_itself(remote):
-    torchrun = [*hosts.on(remote, "north"), os.environ["MUSTER_TORCHRUN"], "--no-python"]
+    need(shutil.which(TORCHRUN), TORCHRUN)
+    torchrun = [*hosts.on(remote, "north"), TORCHRUN, "--no-python"]
     two_jobs_at_once([*torchrun, "--standalone", "--nproc-per-node=2", *JOB], "torchrun")
 
 
-@needs_torchrun
 @pytest.mark.parametrize(
     "options",
     [["--master-addr=north", "--node-rank={}"], ["--rdzv-backend=c10d", "--rdzv-endpoint=north"]],
     ids=["static", "c10d"],
 )
 def test_torchrun_across_hosts(remote, options):
+    need(shutil.which(TORCHRUN), TORCHRUN)
+
     def agent(rank, host):
-        torchrun = [os.environ["MUSTER_TORCHRUN"], "--no-python", "--nnodes=2"]
+        torchrun = [TORCHRUN, "--no-python", "--nnodes=2"]
         torchrun += [option.format(rank) for option in options]
         return command(*hosts.on(remote, host), *torchrun, *JOB, "a")
 
