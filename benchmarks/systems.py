@@ -31,8 +31,9 @@ class Orbax:
 
     def __init__(self, local, store, target, every=NEVER):
         self.ocp = ocp = importlib.import_module("orbax.checkpoint")
-        ocp.multihost.initialize_runtime_to_distributed_ids()
-        ocp.multihost.initialize_distributed_to_device_ids()
+        if jax.distributed.is_initialized():
+            ocp.multihost.initialize_runtime_to_distributed_ids()
+            ocp.multihost.initialize_distributed_to_device_ids()
         for directory in (local, store):
             directory.mkdir(parents=True, exist_ok=True)
         self.target, self.composite = target, ocp.args.Composite

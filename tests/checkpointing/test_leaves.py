@@ -36,7 +36,7 @@ DTYPES = [
 
 
 def every_leaf():
-    devices = np.array(jax.devices()).reshape(2, -1)
+    devices = np.array(jax.devices()).reshape(min(2, jax.device_count()), -1)
     mesh = Mesh(devices, ("x", "y"))
     explicit = Mesh(devices[::-1], ("x", "y"), axis_types=(AxisType.Explicit,) * 2)
     me = jax.process_index()
