@@ -220,6 +220,8 @@ def measure_budget(root, shapes, idles):
             trainer.step -= steps
             walls[1] += trainer.loop(steps)[0]
         rows.append([idle, 8 * steps / len(saved), float(walls[0] / walls[1] - 1)])
+    system.wait()
+    barrier.wait()
     return rows
 
 

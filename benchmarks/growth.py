@@ -16,6 +16,7 @@ import psutil
 from benchmarks import common
 from benchmarks.common import MIB, ms, timed
 from benchmarks.systems import open_system
+from muster import barrier
 from muster.checkpointing import _catalog, _layout, _placement, _records
 from muster.checkpointing._leaves import Spec
 from muster.checkpointing._timeline import Save, Timeline
@@ -54,6 +55,7 @@ def measure_size(root, shapes):
     seconds, save_peak = with_peak(saves)
     (restore, (_, restored)), restore_peak = with_peak(lambda: timed(system.restore))
     assert common.is_step(restored, 0)
+    barrier.wait()
     files = len(list((root / "host-0").rglob("slot-*")))
     result = {"commit": statistics.median(seconds[2:]), "restore": restore, "files": files}
     return result | {"save peak": save_peak / MIB, "restore peak": restore_peak / MIB}
@@ -127,6 +129,7 @@ def measure_flat(root, shapes, saves):
                     traffic["bytes"],
                 ]
             )
+    barrier.wait()
     return rows
 
 

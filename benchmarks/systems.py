@@ -1,6 +1,7 @@
 """Muster, Orbax's managers and the floor, behind one interface."""
 
 import importlib
+import weakref
 
 import jax
 import numpy as np
@@ -20,6 +21,8 @@ class Muster:
         self.manager = checkpointing.CheckpointManager(local, store, options=options)
         self.target = target
         self.save, self.wait = self.manager.save, self.manager.wait_until_finished
+        # It ends as in a crash, like Orbax's. A clean end would upload the newest step.
+        weakref.finalize(self, self.manager.__exit__, EOFError, EOFError("the run is over"), None)
 
     def restore(self):
         restored = self.manager.restore(self.target)

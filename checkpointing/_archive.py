@@ -1,5 +1,6 @@
 """The checkpoints in some directories, read without a job."""
 
+import contextlib
 import dataclasses
 import os
 import pathlib
@@ -13,6 +14,7 @@ from muster.checkpointing import (
     _layout,
     _leaves,
     _persistent,
+    _steps,
 )
 from muster.checkpointing._audit import Finding
 from muster.checkpointing._catalog import Entry, Listing
@@ -22,9 +24,17 @@ from muster.checkpointing._local import LocalTier
 from muster.checkpointing._options import PersistentCheckpointOptions
 from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._reader import Reader
-from muster.checkpointing._sources import OwnSlots, Source
+from muster.checkpointing._slot import Slot
+from muster.checkpointing._sources import PinnedSlots, Source
+from muster.checkpointing._steps import Step
 from muster.checkpointing._targets import Saved, Want
 from muster.checkpointing._timeline import FOREIGN
+
+_SCANS = 4  # Of a directory that seems damaged, since a live job may have been changing it.
+
+
+class Gone(CheckpointError):
+    """A live job has dropped a save since it was listed."""
 
 
 @dataclasses.dataclass
@@ -32,17 +42,41 @@ class Run:
     id: str
     hosts: list[LocalTier] = dataclasses.field(default_factory=list)
     store: PersistentTier | None = None
-    listing: Listing | None = None
 
     def load(self) -> None:
-        self.catalog = _catalog.join([host.scan() for host in self.hosts], self.listing)
-        self.problems = [problem for host in self.hosts for problem in host.problems]
-        self.problems += self.listing["damage"] if self.listing else []
+        """Reads the directories afresh."""
+        listing, displaced, self.strangers = _list(self.store) if self.store else (None, [], set())
+        self.problems = list(listing["damage"]) if listing else []
+        inventories = []
+        for host in self.hosts:
+            inventory, lasting = host.scan(), list(host.problems)
+            for _ in range(_SCANS - 1):
+                if lasting:
+                    inventory = host.scan()
+                    lasting = [problem for problem in lasting if problem in host.problems]
+            inventories.append(inventory)
+            self.problems += lasting
+        self.catalog = _catalog.join(inventories, listing)
+        known = {entry.save.id: entry for entry in self.catalog.known}
+        for step in displaced:
+            assert step.save
+            entry = known.setdefault(step.save.id, Entry(step.save, committed=True))
+            entry.stored = entry.stored or step.name
+        self.catalog.known = list(known.values())
+
+    @property
+    def abandoned(self) -> list[Entry]:
+        """The committed saves that no longer count, oldest first."""
+        entries = [entry for entry in self.catalog.known if self.status(entry) == "abandoned"]
+        timeline = self.catalog.timeline
+        return sorted(entries, key=lambda entry: timeline.order(entry.save)) if timeline else []
 
     def status(self, entry: Entry) -> str:
         if not entry.committed:
             return "uncommitted"
-        if not any(entry is live for live in self.catalog.live):
+        if entry.save.id in self.strangers and entry not in self.catalog.live:
+            return "not of this run"
+        if entry not in self.catalog.live or (entry.stored or "").startswith(f"{_steps.ASIDE}/"):
             return "abandoned"
         return "recoverable" if entry.recoverable else "incomplete"
 
@@ -53,23 +87,41 @@ class Run:
         return min(len(set(entry.holders[bundle])) for bundle in entry.save.bundles) - 1
 
     def local_bytes(self, entry: Entry) -> int:
-        manifests = (slot.manifest for host in self.hosts for slot in host.slots)
-        own = [manifest for manifest in manifests if manifest and manifest.save.id == entry.save.id]
-        return sum(extent.size for manifest in own for extent in manifest.bundles.values())
+        own = [slot.manifest for host in self.hosts for slot in host.holding(entry.save.id)]
+        return sum(extent.size for m in own if m for extent in m.bundles.values())
 
     def stored_bytes(self, entry: Entry) -> int:
         return self.store.files.size(entry.stored) if self.store and entry.stored else 0
 
-    def reader(self, entry: Entry) -> Reader:
-        slots = [OwnSlots(host) for host in self.hosts]
+    def check_still_there(self, entry: Entry) -> None:
+        """Raises `Gone` if a copy has made way for a later save, and so is not damaged."""
+        save, gone = entry.save, False
+        for slot in (slot for host in self.hosts for slot in host.holding(save.id)):
+            now = Slot(slot.stem)
+            now.load()
+            gone |= not now.manifest or now.manifest.save.id != save.id
+        if self.store and entry.stored:
+            gone |= _steps.inspect(self.store.files, entry.stored, save.step).save != save
+        if gone:
+            raise Gone(f"A live job dropped step {save.step} while it was being read.")
+
+    @contextlib.contextmanager
+    def reading(self, entry: Entry) -> Iterator[Reader]:
         stored: list[Source] = (
             [self.store.source(entry.stored)] if self.store and entry.stored else []
         )
+        with contextlib.ExitStack() as stack:
+            slots = [PinnedSlots(host, entry.save.id, stack) for host in self.hosts]
+            self.check_still_there(entry)  # Or the locks came too late.
 
-        def copies(bundle: int | None) -> list[Source]:
-            return [*(slots[host] for host in sorted(entry.holders_of(bundle))), *stored]
+            def copies(bundle: int | None) -> list[Source]:
+                return [*(slots[host] for host in sorted(entry.holders_of(bundle))), *stored]
 
-        return Reader(entry.save, copies)
+            try:
+                yield Reader(entry.save, copies)
+            except Damage:
+                self.check_still_there(entry)
+                raise
 
     def _foreign(self, entry: Entry) -> ForeignStep:
         assert self.store and entry.stored
@@ -79,19 +131,24 @@ class Run:
         """With process 0's host-local leaves."""
         if entry.save.timeline == FOREIGN:
             return self._foreign(entry).leaves
-        return _gathering.saved_leaves(self.reader(entry), entry.save.shared)
+        with self.reading(entry) as reader:
+            return _gathering.saved_leaves(reader, entry.save.shared)
 
-    def verify(self, entry: Entry, progress: Callable[[int], object]) -> Iterator[Finding]:
-        """Checks every copy."""
+    def verify(self, entry: Entry, progress: Callable[[int], object]) -> list[Finding]:
+        """Checks every copy. Raises `Gone` in place of findings that a live job has caused."""
+        foreign = entry.save.timeline == FOREIGN
+        if findings := list((self._verify_foreign if foreign else self._verify)(entry, progress)):
+            self.check_still_there(entry)
+        return findings
+
+    def _verify(self, entry: Entry, progress: Callable[[int], object]) -> Iterator[Finding]:
         save = entry.save
-        if save.timeline == FOREIGN:
-            yield from self._verify_foreign(entry, progress)
-            return
         for host in self.hosts:
-            for slot in host.slots:
-                if slot.manifest and slot.manifest.save.id == save.id:
-                    bundles = slot.manifest.bundles
-                    yield from _audit.audit(OwnSlots(host), save.id, bundles, progress)
+            for slot in host.holding(save.id):
+                assert slot.manifest
+                with contextlib.ExitStack() as stack:
+                    source = PinnedSlots(host, save.id, stack)
+                    yield from _audit.audit(source, save.id, slot.manifest.bundles, progress)
         if self.store and entry.stored:
             yield from _audit.audit(
                 self.store.source(entry.stored), save.id, save.bundles, progress
@@ -129,13 +186,27 @@ def open_runs(directories: Sequence[str | os.PathLike[str]]) -> list[Run]:
                     LocalTier(_directory.run_path(path, name))
                 )
         store = PersistentTier(text, PersistentCheckpointOptions())
-        record, steps = store.read_run(), store.steps(any_prefix=True)
-        if record or steps:
-            name, timeline = record or (text, _persistent.inherited_timeline(steps))
+        if (record := store.read_run()) or store.steps(any_prefix=True):
+            name = record.run if record else text
             run = runs.setdefault(name, Run(name))
             if run.store:
                 raise CheckpointError(f"{run.store.root} and {text} hold the same run. Give one.")
-            run.store, run.listing = store, _persistent.listing_of(steps, timeline)
+            run.store = store
     for run in runs.values():
         run.load()
     return list(runs.values())
+
+
+def _list(store: PersistentTier) -> tuple[Listing, list[Step], set[str]]:
+    """The steps in place, the whole ones set aside, and the ids of those not of this run."""
+    store.forget()
+    record, steps = store.read_run(), store.steps(any_prefix=True)
+    timeline = record.timeline if record else _persistent.inherited_timeline(steps)
+    displaced = [step for step in _steps.displaced(store.files) if step.save]
+    run = record.run if record else None
+    others = [
+        s
+        for s in steps
+        if s.stray or (run and s.run != run and s.save and not timeline.knows(s.save))
+    ]
+    return _persistent.listing_of(steps, timeline), displaced, {s.save.id for s in others if s.save}

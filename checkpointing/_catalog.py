@@ -3,15 +3,19 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from muster.checkpointing._timeline import Save, Timeline
+
+# Whether a save was meant for the persistent tier: as that very step, or as an ordinary upload.
+Mark = Literal["keep", "due", None]
 
 
 class Holding(TypedDict):
     save: dict[str, Any]
     committed: bool
     bundles: list[int]
+    upload: Mark
 
 
 class Inventory(TypedDict):
@@ -35,13 +39,14 @@ class Listing(TypedDict):
     damage: list[str]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Entry:
     save: Save
     committed: bool = False
     holders: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # By bundle.
     stored: str | None = None  # Its directory in the persistent tier.
     damaged: bool = False  # A restore has found that no copy of some piece is good.
+    upload: Mark = None
 
     def holders_of(self, bundle: int | None) -> set[int]:
         """For None, those that hold any bundle."""
@@ -92,6 +97,8 @@ def join(inventories: Sequence[Inventory], listing: Listing | None) -> Catalog:
         for holding in inventory["holdings"]:
             entry = entry_for(holding["save"])
             entry.committed |= holding["committed"]
+            if entry.upload != "keep":
+                entry.upload = holding.get("upload") or entry.upload
             for bundle in holding["bundles"]:
                 entry.holders.setdefault(bundle, []).append(process)
     for stored in listing["steps"] if listing else []:
@@ -129,6 +136,8 @@ def _newest_timeline(
     timelines = [*map(Timeline.parse, distinct.values())]
     proven = [t for t in timelines if t.id in steps or (stored and stored["id"] == t.id)]
     best = max(proven, key=rank, default=None)
+    if stored:  # A job that the store has refused leaves its timeline on its hosts all the same.
+        return best
     # A job may have died while recording a timeline, on hosts that then stayed away while the run
     # went on. So a timeline without a commit counts only if it descends from the best with one.
     heirs = [t for t in timelines if best is None or t is best or best.id in t.ancestors]

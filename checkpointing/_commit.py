@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from muster.checkpointing import _job, _layout, _parallel, _reader, _stats
-from muster.checkpointing._catalog import Entry
+from muster.checkpointing import _group, _layout, _parallel, _reader, _stats
+from muster.checkpointing._catalog import Entry, Mark
 from muster.checkpointing._errors import CheckpointError
 from muster.checkpointing._job import Job
 from muster.checkpointing._plan import Plan
@@ -19,9 +19,10 @@ from muster.checkpointing._timeline import Save, Timeline
 class Draft:
     """What the calling thread hands over. Either the three last fields are set, or `error` is."""
 
-    id: str
     stats: SaveStats
     force: bool
+    upload: Mark
+    committed: bool = False
     metadata: list[Any] | None = None
     error: BaseException | None = None
     refused: bool = False  # The error is bad input, and the caller has it already.
@@ -48,6 +49,7 @@ def agree(job: Job, draft: Draft, timeline: Timeline, news: dict[str, Any]) -> l
         news: Anything else that the processes need from each other. It returns the distinct ones.
     """
     step, plan, snapshot, slot = draft.stats.step, draft.plan, draft.snapshot, draft.slot
+    name = job.new_id()
     ballot = {"step": step, "force": draft.force, "news": news, "refused": draft.refused}
     if plan and snapshot and slot and not draft.error:
         try:
@@ -58,15 +60,15 @@ def agree(job: Job, draft: Draft, timeline: Timeline, news: dict[str, Any]) -> l
                 b: Extent("own", plan.offsets[b], _layout.size_of(plan.pieces[b]), description)
                 for b, description in descriptions.items()
             }
-            save = Save(draft.id, timeline.id, step, job.size, plan.layout.shared)
+            save = Save(name, timeline.id, step, job.size, plan.layout.shared)
             slot.manifest = Manifest(save, timeline, None, plan.table, bundles)
             ballot |= {"tree": plan.digest, "private": snapshot.has_private}
             ballot |= {"metadata": draft.metadata if job.index == 0 else None}
         except Exception as error:
             draft.error = error
-    ballot["error"] = draft.error and _job.cause(draft.error)
+    ballot["error"] = draft.error and _group.cause(draft.error)
     with _stats.phase(draft.stats, "agree"):
-        ballots = job.vote("agree", ballot)
+        ballots = job.saves.vote("agree", ballot)
     _check(job, draft, ballots)
     assert slot and slot.manifest
     private = any(ballot["private"] for _, ballot in ballots)
@@ -75,12 +77,29 @@ def agree(job: Job, draft: Draft, timeline: Timeline, news: dict[str, Any]) -> l
     return [ballot["news"] for _, ballot in ballots]
 
 
+def meet(job: Job, call: str, news: Any = None, timeout: float | None = None) -> list[Any] | None:
+    """Returns everyone's distinct news, or None unless all have come to the same `call`.
+
+    It is the same barrier as in `agree`, so that no process waits here while another, which Ctrl-C
+    has stopped one save later, waits there.
+    """
+    job.new_id()  # That save takes one too.
+    ballots = [
+        ballot for _, ballot in job.saves.vote("agree", {"call": call, "news": news}, timeout)
+    ]
+    alike = all(ballot.get("call") == call for ballot in ballots)
+    return [ballot["news"] for ballot in ballots] if alike else None
+
+
 def _check(job: Job, draft: Draft, ballots: list[tuple[int, Any]]) -> None:
-    if all(ballot["refused"] for _, ballot in ballots):
+    if all(ballot.get("refused", True) for _, ballot in ballots):
         raise Refused
     problem = failure(draft.stats.step)
+    for process, ballot in ballots:
+        if "call" in ballot:
+            raise CheckpointError(f"{problem}: process {process} called {ballot['call']} instead.")
     if causes := [(process, ballot["error"]) for process, ballot in ballots if ballot["error"]]:
-        raise CheckpointError(f"{problem}: {job.blame(causes)}") from draft.error
+        raise CheckpointError(f"{problem}: {job.saves.blame(causes)}") from draft.error
     first, expected = ballots[0]
     for process, ballot in ballots:
         for name in ("step", "force"):
@@ -92,7 +111,7 @@ def _check(job: Job, draft: Draft, ballots: list[tuple[int, Any]]) -> None:
         if ballot["tree"] != expected["tree"]:
             assert draft.plan
             own = draft.plan.outline() if job.index in (first, process) else None
-            outlines = dict(job.vote("difference", own and [job.index, own]))
+            outlines = dict(job.saves.vote("difference", own and [job.index, own]))
             one, other = (outlines.get(p, [p, {}])[1] for p in (first, process))
             raise CheckpointError(
                 f"{problem}: {_difference(one, first, other, process)}. "
@@ -118,16 +137,18 @@ def commit(job: Job, draft: Draft, new_timeline: Timeline | None) -> Entry:
     stats, plan, slot = draft.stats, draft.plan, draft.slot
     assert plan and slot and slot.manifest
     manifest, problem = slot.manifest, failure(stats.step)
-    timeout = job.store_timeout if new_timeline else None
-    with job.together("placed", problem, timeout, _stats.phase(stats, "vote")):
+    timeout = job.saves.store_timeout if new_timeline else None
+    with job.saves.together("placed", problem, timeout, _stats.phase(stats, "vote")):
         with _stats.phase(stats, "copy"):
             stats.bytes["copy"] = _fetch_copies(job, plan, slot, manifest)
         with _stats.phase(stats, "manifest"):
-            job.local.record(manifest.timeline, is_new=bool(new_timeline))
+            store = job.store.root if job.store else None
+            job.local.record(manifest.timeline, store, is_new=bool(new_timeline))
             if new_timeline and job.store and job.index == 0:
                 job.store.record(new_timeline)
+            manifest.upload = draft.upload
             slot.write(manifest)
-    with job.together("recorded", problem), _stats.phase(stats, "record"):
+    with job.saves.together("recorded", problem), _stats.phase(stats, "record"):
         slot.commit()
     return Entry(manifest.save, True, plan.holders)
 

@@ -7,6 +7,7 @@ import pathlib
 import re
 import time
 import weakref
+from typing import Any
 
 from muster.checkpointing import _slot
 from muster.checkpointing._errors import CheckpointError
@@ -52,6 +53,14 @@ def run_size(directory: pathlib.Path, run: str) -> int:
 
 def has_commits(directory: pathlib.Path, run: str) -> bool:
     return any(p.suffix == ".json" and p.name != TIMELINE for p in run_files(directory, run))
+
+
+def recorded(directory: pathlib.Path, run: str) -> dict[str, Any]:
+    """A run's newest "timeline" and the path of its "store", as far as the directory tells."""
+    try:
+        return _slot.read_record(run_path(directory, run) / TIMELINE)
+    except CheckpointError:
+        return {}
 
 
 def remove_run(directory: pathlib.Path, run: str) -> None:

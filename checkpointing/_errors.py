@@ -5,9 +5,17 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or restored. Collective calls raise it on every process."""
 
 
-class Damage(CheckpointError):
+class Permanent(CheckpointError):
+    """Trying again with the same save cannot help."""
+
+
+class Damage(Permanent):
     """Data is proven absent or wrong. Only this lets a restore fall back to an older step."""
 
 
 class Unreachable(CheckpointError):
     """A peer or store did not answer, so its data may well be fine."""
+
+
+class Conflict(CheckpointError):
+    """Another job changed a file in the store just before this one tried to."""

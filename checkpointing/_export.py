@@ -9,13 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from muster.checkpointing import _gathering, _layout, _leaves, _reader
+from muster.checkpointing import (
+    _gathering,
+    _layout,
+    _leaves,
+    _persistent,
+    _reader,
+    _steps,
+    _timeline,
+)
 from muster.checkpointing._errors import CheckpointError
 from muster.checkpointing._options import PersistentCheckpointOptions
 from muster.checkpointing._orbax_item import Storage
+from muster.checkpointing._orbax_metadata import COMMIT
 from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._reader import Reader
-from muster.checkpointing._stored_step import StepWriter
+from muster.checkpointing._stored_step import Staged, StepWriter
 from muster.checkpointing._timeline import Timeline
 
 _SAFETENSORS_TYPES = {
@@ -40,17 +49,19 @@ def to_orbax(reader: Reader, timeline: Timeline, destination: str, progress: Pro
         raise CheckpointError(f"{store.root} is a run's persistent directory. Export to a new one.")
     if name in store.files.directories():
         raise CheckpointError(f"{store.files.url(name)} exists already. Export to a new place.")
-    staged = store.scratch_name(save.step, save.id)
-    writer = StepWriter(store.files, staged, "state", reader, Storage())
+    files = store.files
+    staged = name if files.is_remote else f"{name}.{_timeline.new_id()}{_steps.SCRATCH}"
+    writer = StepWriter(files, Staged(staged), "state", reader, Storage())
     try:
         for bundle in save.bundles:
             writer.write(0, bundle, progress)
-        writer.finish(store.summary(save, timeline), "cpu:0", portable=True)
+        writer.finish(_persistent.summary("", save, timeline), "cpu:0", portable=True)
+        files.write(f"{staged}/{COMMIT}", _steps.marker("Committed", ""))
     except BaseException:
-        store.files.delete(staged)
+        files.delete(staged)
         raise
     if staged != name:
-        store.files.rename(staged, name)
+        files.rename(staged, name)
     return store.files.url(name)
 
 

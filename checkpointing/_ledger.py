@@ -5,15 +5,19 @@ import dataclasses
 from muster.checkpointing._options import CheckpointManagerOptions
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Ledger:
     options: CheckpointManagerOptions
     has_store: bool
     local: list[int] = dataclasses.field(default_factory=list)
     persistent: list[int] = dataclasses.field(default_factory=list)
+    held: list[int] = dataclasses.field(default_factory=list)  # Also those about to be deleted.
     accepted: int | None = None  # A save whose outcome is not known everywhere yet.
     last_due: int | None = None  # The last step that was due for the persistent tier.
     interval: int = 1  # For `max_overhead`.
+
+    def accepting(self, step: int, upload: bool) -> "Ledger":
+        return dataclasses.replace(self, accepted=step, last_due=step if upload else self.last_due)
 
     def local_steps(self) -> list[int]:
         steps = self.local + ([] if self.accepted is None else [self.accepted])

@@ -1,6 +1,8 @@
 """The local tier, as one process sees it: its share of the slots in its directory."""
 
+import contextlib
 import itertools
+import os
 import pathlib
 import threading
 from collections.abc import Collection
@@ -8,7 +10,7 @@ from collections.abc import Collection
 from absl import logging
 
 from muster.checkpointing import _directory, _records, _slot
-from muster.checkpointing._catalog import Holding, Inventory
+from muster.checkpointing._catalog import Holding, Inventory, Mark
 from muster.checkpointing._errors import Damage
 from muster.checkpointing._slot import Extent, Manifest, Slot
 from muster.checkpointing._timeline import Timeline
@@ -29,7 +31,11 @@ class LocalTier:
 
     def scan(self) -> Inventory:
         """Reads the manifests afresh."""
-        matches = (_directory.SLOT_FILE.fullmatch(path.name) for path in self.path.glob("slot-*"))
+        try:  # Not `glob`, which takes a directory that cannot be read for an empty one.
+            files = os.listdir(self.path)
+        except FileNotFoundError:
+            files = []
+        matches = map(_directory.SLOT_FILE.fullmatch, files)
         names = {
             f"slot-{m[1]}-{m[2]}" for m in matches if m and int(m[1]) % self._lanes == self._lane
         }
@@ -45,9 +51,9 @@ class LocalTier:
                 faults = {b: slot.shortfall(extent) for b, extent in manifest.bundles.items()}
                 self.problems += dict.fromkeys(filter(None, faults.values()))
                 whole = [bundle for bundle, fault in faults.items() if not fault]
-                committed = slot.state == "json"
+                save, committed = manifest.save._asdict(), slot.state == "json"
                 holdings.append(
-                    Holding(save=manifest.save._asdict(), committed=committed, bundles=whole)
+                    Holding(save=save, committed=committed, bundles=whole, upload=manifest.upload)
                 )
                 timelines.append(manifest.timeline)
         self.problems += damage
@@ -65,10 +71,10 @@ class LocalTier:
             self.problems.append(str(error))
             return []
 
-    def record(self, timeline: Timeline, is_new: bool) -> None:
+    def record(self, timeline: Timeline, store: str | None, is_new: bool) -> None:
         path = self.path / _directory.TIMELINE
         if self._lane == 0 and (is_new or not path.exists()):
-            data = _records.encode({"timeline": timeline._asdict()})
+            data = _records.encode({"timeline": timeline._asdict(), "store": store})
             _slot.write_then_rename(data, path.with_name(f"{path.name}.new"), path)
 
     def confirm(self, committed: Collection[str]) -> None:
@@ -77,9 +83,20 @@ class LocalTier:
             if slot.state == "pending" and slot.manifest and slot.manifest.save.id in committed:
                 slot.commit()
 
+    def holding(self, save: str) -> list[Slot]:
+        return [slot for slot in self.slots if (m := slot.manifest) and m.save.id == save]
+
+    def mark(self, save: str, upload: Mark) -> None:
+        """Notes in a committed save's manifest that it is to be uploaded, for after a crash."""
+        for slot in self.holding(save):
+            assert slot.manifest
+            slot.manifest.upload = upload
+            with contextlib.suppress(OSError):  # The upload itself needs no room here.
+                slot.rewrite(slot.manifest)
+
     def manifest(self, save: str) -> Manifest:
-        for slot in self.slots:
-            if (manifest := slot.manifest) and manifest.save.id == save:
+        for slot in self.holding(save):
+            if manifest := slot.manifest:
                 return manifest
         raise Damage(f"{self.path} no longer holds this save")
 

@@ -1,14 +1,11 @@
 """The checkpoint manager."""
 
-import atexit
 import os
-import threading
 import types
 import weakref
 from typing import Any, Self
 
-from muster.barrier import _threads
-from muster.checkpointing import _directory, _options, _preemption, _restore, _survey
+from muster.checkpointing import _directory, _options, _restore, _session, _survey
 from muster.checkpointing._errors import CheckpointError
 from muster.checkpointing._job import Job
 from muster.checkpointing._options import CheckpointManagerOptions
@@ -19,7 +16,6 @@ from muster.checkpointing._stats import SaveStats
 from muster.runtime import _checks, _spare
 from muster.runtime._bootstrap import Point
 
-_GRACE = 2.0  # Seconds that a save in flight gets when the manager is left without `close`.
 _LARGEST_STEP = 2**63 - 1
 
 
@@ -56,25 +52,22 @@ class CheckpointManager:
         options = CheckpointManagerOptions() if options is None else options
         _options.expect("options", options, CheckpointManagerOptions)
         _spare.reach(Point.MANAGER)
-        job = self._job = Job(options)
+        job = self._job = Job(options, persistent_directory is not None)
         try:
-            store = None
+            store, directory = None, _directory.normalise(local_directory)
             if persistent_directory is not None:
                 store = PersistentTier(persistent_directory, options.persistent)
-            job.open(_directory.normalise(local_directory), store)
-            self._saver = Saver(job)
-            catalog = _survey.survey(job, self._verify_on_open)
-            self._saver.resume(catalog, catalog.latest, fresh=job.is_new)
+            _session.wait_for_ending(directory)
+            job.open(directory, store)
+            self._saver = Saver(job, _survey.survey(job, job.saves, self._verify_on_open))
+            self._session = _session.Session(job, self._saver)
         except BaseException as error:
             if not isinstance(error, CheckpointError):  # The others have that one too.
                 job.abandon(error)
             job.close()
             raise
-        self._watch = _preemption.Watch()
-        self._closed, self._pid = False, os.getpid()
-        self._finalizer = weakref.finalize(self, _leave, job, self._saver, self._watch, self._pid)
-        self._finalizer.atexit = False  # `weakref` may run its handler after JAX has shut down.
-        _open_managers.add(self)
+        self._watch = self._session.watch
+        weakref.finalize(self, self._session.leave).atexit = False  # The session sees to the exit.
 
     def save(
         self,
@@ -99,14 +92,15 @@ class CheckpointManager:
         Raises:
             CheckpointError: The previous local save failed. This step is then not saved.
         """
-        step, saver, ledger = self._step(step), self._saver, self._saver.ledger
+        step, saver = self._step(step), self._saver
         self._watch.reached(step)
         force = bool(force) or step == self._watch.step
-        latest = ledger.latest()
+        latest = saver.ledger.latest()
         if latest is not None and (step < latest or (step == latest and force)):
             saver.settle()  # If that save has failed, it no longer counts.
             saver.raise_error()
-            latest = ledger.latest()
+        ledger = saver.ledger
+        latest = ledger.latest()
         if latest is not None and step < latest:
             raise ValueError(
                 f"Cannot save step {step}: the latest step is {latest}. To go back, "
@@ -148,12 +142,19 @@ class CheckpointManager:
         """
         self._check_open()
         step = None if step is None else self._step(step)
-        self._saver.settle(uploads=True)
-        with _restore.collector_paused():
-            catalog = _survey.survey(self._job)
-            restored = _restore.restore(self._job, catalog, target, step, bool(partial))
-        if restored:
-            self._saver.resume(catalog, restored.step)
+        job = self._job
+        try:
+            self._saver.begin_restore(step)
+            with _restore.collector_paused():
+                catalog = _survey.survey(job, job.saves)
+                restored = _restore.restore(job, catalog, target, step, bool(partial))
+            if restored:
+                self._saver.resume(catalog, restored.step)
+        except _restore.Refusal:
+            raise
+        except BaseException as error:
+            job.stop_unless_shared(error)
+            raise
         return restored
 
     def latest_step(self) -> int | None:
@@ -182,6 +183,7 @@ class CheckpointManager:
 
     def wait_until_finished(self) -> None:
         """Waits for the save and the upload in flight, and then does `check_for_errors`."""
+        self._session.check_process()
         self._saver.wait()
         self._saver.wait_for_upload()
         self.check_for_errors()
@@ -200,26 +202,13 @@ class CheckpointManager:
     def close(self) -> None:
         """Makes the newest step persistent and lets go of everything. Every process calls it.
 
+        A clean exit does the same, but can only log a failure. After Ctrl-C the work goes on in
+        the background, and a second call waits for it.
+
         Raises:
             CheckpointError: The last local save failed, or the newest step could not be uploaded.
         """
-        if self._closed:
-            return
-        try:
-            self._saver.settle()
-            if self._saver.lost_peers:
-                self._saver.raise_error()
-            self._job.vote("close", None)  # Fails sooner than an upload would, if one is missing.
-            self._saver.persist()
-            self._saver.settle(uploads=True)
-        except BaseException as error:
-            self._abandon(error)
-            raise
-        self._closed = True
-        self._finalizer.detach()
-        self._watch.close()
-        self._job.close()
-        self.check_for_errors()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -230,20 +219,17 @@ class CheckpointManager:
         error: BaseException | None,
         traceback: types.TracebackType | None,
     ) -> None:
-        """Closes the manager. After an exception it waits for no peer, and fails their waits."""
+        """Closes the manager. After an exception it waits for no peer, and fails their waits.
+
+        After a SIGTERM, though, an exception first gets the newest committed step to the store.
+        """
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._abandon(error)
-
-    def _abandon(self, error: BaseException | None) -> None:
-        self._closed = True
-        if self._finalizer.detach():
-            _leave(self._job, self._saver, self._watch, self._pid, error)
+            self._session.abandon(error)
 
     def _check_open(self) -> None:
-        if self._closed:
-            raise CheckpointError("This CheckpointManager is closed. Make a new one to go on.")
+        self._session.check_open()
 
     def _step(self, step: int) -> int:
         self._check_open()
@@ -251,30 +237,3 @@ class CheckpointManager:
         if step > _LARGEST_STEP:
             raise ValueError(f"step must be below 2**63, but is {step}.")
         return step
-
-
-def _leave(
-    job: Job, saver: Saver, watch: _preemption.Watch, pid: int, error: BaseException | None = None
-) -> None:
-    """Lets go of a manager that was not closed."""
-    if os.getpid() != pid:
-        return
-    if isinstance(threading.current_thread(), _threads.Background):
-        # The garbage collector can run in any thread, even one that this would wait for.
-        threading.Thread(target=_leave, args=(job, saver, watch, pid, error), daemon=True).start()
-        return
-    saver.wait(_GRACE)
-    job.abandon(error)
-    saver.wait(2 * _GRACE)
-    saver.wait_for_upload(2 * _GRACE)
-    watch.close()
-    job.close()
-
-
-_open_managers: weakref.WeakSet[CheckpointManager] = weakref.WeakSet()
-
-
-@atexit.register
-def _leave_all() -> None:
-    for manager in list(_open_managers):
-        manager._abandon(None)

@@ -80,6 +80,8 @@ class PersistentCheckpointOptions:
         step_name_format: One of Orbax's, such as `ocp.step.standard_name_format(...)`.
         item_name: The name of the Orbax item that holds the state.
         timeout: Seconds that one stage of an upload, or a read, may take.
+        recreate: If the directory has lost the run that the local steps belong to, makes it anew
+            and goes on from those steps. By default that raises, since it may only be unmounted.
     """
 
     save_interval_steps: int = 1000
@@ -89,6 +91,7 @@ class PersistentCheckpointOptions:
     step_name_format: Any = None
     item_name: str = "state"
     timeout: float = 3600
+    recreate: bool = False
 
     def __post_init__(self) -> None:
         _clean(self, _count, "save_interval_steps")

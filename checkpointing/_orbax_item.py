@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import posixpath
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,8 +18,9 @@ import tensorstore as ts
 from muster.checkpointing import _layout
 from muster.checkpointing._layout import Box
 from muster.checkpointing._leaves import Shape, dtype_from
-from muster.checkpointing._store import Store
+from muster.checkpointing._store import ABSENT, Store
 
+MANIFEST = "manifest.ocdbt"
 _CHUNK_BYTES = 64 << 20
 _CODECS = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1}}]
 
@@ -71,8 +73,12 @@ class Array:
 
 
 class Item:
-    def __init__(self, store: Store, path: str, *, ocdbt: bool = True, zarr3: bool = True) -> None:
+    def __init__(
+        self, store: Store, path: str, *, ocdbt: bool = True, zarr3: bool = True, upload: str = ""
+    ) -> None:
+        """Two uploads with different ids can write to one path, and the first to `merge` wins."""
         self._store, self.path, self._ocdbt = store, path, ocdbt
+        self._suffix = f"_{upload}" if upload else ""
         self._driver = "zarr3" if zarr3 else "zarr"
         # The cache holds the database's index, but no array data.
         self._context = ts.Context({"cache_pool#ocdbt": {"total_bytes_limit": 32 << 20}})
@@ -139,7 +145,7 @@ class Item:
         self, process: int, parts: Sequence[tuple[Array, Box, Any]], storage: Storage
     ) -> None:
         """Writes into the database of one process, which `merge` later joins to the others."""
-        database = self._database(f"ocdbt.process_{process}", storage)
+        database = self._database(f"ocdbt.process_{process}{self._suffix}", storage)
         with self._store.errors(self.path):
             transaction = ts.Transaction()
             futures = []
@@ -155,8 +161,12 @@ class Item:
 
     def merge(self, arrays: Iterable[Array], storage: Storage) -> None:
         """Links every process's chunks into the item's database, and adds the arrays' metadata."""
-        parts = [name for name in self._store.directories(self.path) if name.startswith("ocdbt.")]
-        database, wait = self._database(storage=storage), self._store.wait
+        own = re.compile(rf"ocdbt\.process_\d+{self._suffix}")
+        parts = filter(own.fullmatch, self._store.directories(self.path))
+        # Tensorstore would add to a manifest that another job has written. So it gets one in
+        # memory, which is stored at the end if there is still none.
+        database = self._database(storage=storage) | {"manifest": "memory://"}
+        wait = self._store.wait
         with self._store.errors(self.path):
             specs = [database, *map(self._database, parts)]
             root, *others = map(wait, [ts.KvStore.open(s, context=self._context) for s in specs])
@@ -170,3 +180,7 @@ class Item:
             for future in [self._create(array, database, storage, **how) for array in arrays]:
                 wait(future)
             wait(transaction.commit_async())
+            memory = wait(ts.KvStore.open("memory://", context=self._context))
+            manifest = wait(memory.read(MANIFEST))
+        if manifest.state == "value":  # A state without arrays has none.
+            self._store.write(f"{self.path}/{MANIFEST}", manifest.value, ABSENT)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from absl import logging
 
-from muster.checkpointing import _gathering, _job, _leaves, _records, _timeline
+from muster.checkpointing import _gathering, _group, _leaves, _records, _timeline
 from muster.checkpointing._catalog import Catalog, Entry
 from muster.checkpointing._errors import CheckpointError, Damage
 from muster.checkpointing._foreign import ForeignStep
@@ -20,9 +20,14 @@ NOTHING_LEFT = (
     "This run has committed checkpoints, but none can be recovered. Bring back the missing "
     "hosts or files, or use empty directories to start over."
 )
+_READ_ABANDONED = "`muster export --abandoned` reads such a step."
 _MOST_REASONS = 8
 
 T = TypeVar("T")
+
+
+class Refusal(ValueError):
+    """Every process has refused the arguments of a restore."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +65,6 @@ def restore(
     job: Job, catalog: Catalog, target: Any, step: int | None, partial: bool
 ) -> Restored | None:
     """Collective. Marks the entries that turn out to be damaged."""
-    requests = job.vote("restore", {"step": step})
-    if len(requests) > 1:
-        asked = " and ".join(f"process {p} for step={r['step']}" for p, r in requests[:2])
-        raise ValueError(f"Processes ask for different steps: {asked}. Pass the same on all.")
     reasons = []
     for entry in [entry for entry in reversed(catalog.live) if step in (None, entry.save.step)]:
         try:
@@ -82,16 +83,19 @@ def restore(
     details = "".join(f"\n  {reason}" for reason in reasons[:_MOST_REASONS])
     if step is not None:
         steps = sorted({entry.save.step for entry in catalog.live if entry.recoverable})
+        stored = [entry.save.step for entry in catalog.known if entry.stored]
+        if step in stored and step not in [entry.save.step for entry in catalog.live]:
+            details += f"\n  a rollback has abandoned it. {_READ_ABANDONED}"
         raise CheckpointError(
             f"Cannot restore step {step}. The steps on hand are {steps}.{details}"
         )
-    details = details or "\n  a rollback has abandoned every step that is left"
+    details = details or f"\n  a rollback has abandoned every step that is left. {_READ_ABANDONED}"
     raise CheckpointError(NOTHING_LEFT + details)
 
 
 def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
     step = entry.save.step
-    timeout = job.store_timeout if entry.stored else job.options.timeout
+    timeout = job.saves.store_timeout if entry.stored else job.options.timeout
 
     def together(name: str, work: Callable[[], T]) -> T:
         """All go on, all fall back, or all raise."""
@@ -101,19 +105,19 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         except Exception as caught:
             error = caught
         kind = next((k for k in (Damage, Mismatch) if isinstance(error, k)), CheckpointError)
-        text = error and (str(error) if kind is Mismatch else _job.cause(error))
-        if not (ballots := job.vote(name, text and [kind.__name__, text], timeout)):
+        text = error and (str(error) if kind is Mismatch else _group.cause(error))
+        if not (ballots := job.saves.vote(name, text and [kind.__name__, text], timeout)):
             return result
         # Damage that one process has proved stands, whatever another could not reach.
         for kind in (Damage, Mismatch, CheckpointError):
             if causes := [(p, text) for p, (name, text) in ballots if name == kind.__name__]:
                 break
         if kind is Damage:
-            raise Damage(job.blame(causes))
+            raise Damage(job.saves.blame(causes))
         if kind is Mismatch:
-            own = str(error) if isinstance(error, Mismatch) else job.blame(causes)
-            raise ValueError(f"Cannot restore step {step}: {own}")
-        raise CheckpointError(f"Cannot restore step {step}: {job.blame(causes)}") from error
+            own = str(error) if isinstance(error, Mismatch) else job.saves.blame(causes)
+            raise Refusal(f"Cannot restore step {step}: {own}")
+        raise CheckpointError(f"Cannot restore step {step}: {job.saves.blame(causes)}") from error
 
     if entry.save.timeline == _timeline.FOREIGN:
         return together("read", lambda: _read_foreign(job, entry, target, partial))
@@ -165,8 +169,8 @@ def collector_paused() -> Iterator[None]:
     """A restore makes enough short-lived objects to set off a full collection, which can take
     longer than the restore itself."""
     enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if enabled:

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import mmap
 import os
 import pathlib
+import shutil
 import stat
 from typing import Any, Literal, NamedTuple
 
 from muster.checkpointing import _records
+from muster.checkpointing._catalog import Mark
 from muster.checkpointing._errors import Damage
 from muster.checkpointing._timeline import Save, Timeline
 
@@ -67,7 +70,24 @@ class DataFile:
             return size == 0
         return found.st_ino == self._inode and found.st_size == len(self.memory) == size
 
+    def _is_being_read(self) -> bool:
+        """Whether `muster export` or `muster verify` holds a lock on the file."""
+        try:
+            descriptor = open_private(self.path, os.O_RDWR)
+        except (OSError, Damage):
+            return False
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+        return False
+
     def reserve(self, size: int) -> memoryview:
+        # A reader keeps the old file, unless that could fill the disk and fail this save.
+        if size and self._is_being_read() and shutil.disk_usage(self.path).free > 4 * size:
+            self.path.unlink()
         if self.is_ready(size):
             return self.memory
         self.release()
@@ -112,6 +132,7 @@ class Manifest:
     metadata: list[Any] | None
     table: bytes | dict[str, Any]  # As it was written, or as it was read.
     bundles: dict[int, Extent]
+    upload: Mark = None
 
     def encode(self) -> bytes:
         fields = {
@@ -119,6 +140,7 @@ class Manifest:
             "timeline": self.timeline._asdict(),
             "metadata": self.metadata,
             "bundles": {bundle: extent._asdict() for bundle, extent in self.bundles.items()},
+            "upload": self.upload,
         }
         return _records.encode(fields, table=self.encoded_table())
 
@@ -136,7 +158,9 @@ class Manifest:
                 if extent.file not in DATA or min(extent.offset, extent.size) < 0:
                     raise ValueError(f"a bundle lies at {extent[:3]}")
             save, timeline = Save.parse(record["save"]), Timeline.parse(record["timeline"])
-            return cls(save, timeline, record["metadata"], record["table"], bundles)
+            return cls(
+                save, timeline, record["metadata"], record["table"], bundles, record.get("upload")
+            )
 
 
 class Slot:
@@ -151,13 +175,15 @@ class Slot:
         return self.stem.with_suffix(f".{suffix}")
 
     def load(self) -> None:
-        self.manifest = self.damage = None
-        self.state = next((s for s in STATES if os.path.lexists(self.path(s))), "json")
-        if self.state != "free":
+        manifest = damage = None
+        state: State = next((s for s in STATES if os.path.lexists(self.path(s))), "json")
+        if state != "free":
             try:
-                self.manifest = Manifest.read(self.path(self.state))
+                manifest = Manifest.read(self.path(state))
             except Damage as error:
-                self.damage = str(error)
+                damage = str(error)
+        # In one statement: a slot that had lost only its manifest would be pruned as damaged.
+        self.state, self.manifest, self.damage = state, manifest, damage
 
     def shortfall(self, extent: Extent) -> str | None:
         """What is wrong with a bundle's file, as far as its size tells."""
@@ -181,10 +207,14 @@ class Slot:
         self.path("pending").rename(self.path("json"))
         self.state = "json"
 
+    def rewrite(self, manifest: Manifest) -> None:
+        write_then_rename(manifest.encode(), self.path("free"), self.path(self.state))
+
     def free(self) -> None:
-        if self.state != "free":
+        if self.state != "free" or self.manifest:
             self.prepare()
-            self.path(self.state).unlink(missing_ok=True)
+            for state in ("pending", "json"):  # A rename may have come before an exception.
+                self.path(state).unlink(missing_ok=True)
         self.state, self.manifest, self.damage = "free", None, None
 
     def delete(self) -> None:

@@ -1,6 +1,9 @@
 """The places from which a save's bundles can be read: own slots, and those of a peer."""
 
+import contextlib
+import fcntl
 import os
+import pathlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -8,6 +11,7 @@ from muster.checkpointing import _records, _slot, _transport
 from muster.checkpointing._errors import Damage, Unreachable
 from muster.checkpointing._layout import Piece
 from muster.checkpointing._local import LocalTier
+from muster.checkpointing._slot import Extent
 from muster.checkpointing._transport import Reply
 
 
@@ -55,14 +59,20 @@ class OwnSlots:
         return _records.encode({"metadata": manifest.metadata}, table=manifest.encoded_table())
 
     def describe(self, save: str, bundle: int) -> dict[str, Any]:
-        return self._slots.find(save, bundle)[1].description
+        return self._find(save, bundle)[1].description
+
+    def _find(self, save: str, bundle: int) -> tuple[pathlib.Path, Extent]:
+        return self._slots.find(save, bundle)
+
+    def _open(self, path: pathlib.Path) -> int:
+        return _slot.open_for_reading(path)
 
     def read(
         self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
     ) -> str:
-        path, extent = self._slots.find(save, bundle)
+        path, extent = self._find(save, bundle)
         try:
-            with open(_slot.open_for_reading(path), "rb", buffering=0) as file:
+            with open(self._open(path), "rb", buffering=0) as file:
                 done = 0
                 for offset, _, count in _spans(pieces):
                     file.seek(extent.offset + offset)
@@ -87,6 +97,34 @@ class OwnSlots:
             raise ValueError("the request reaches outside the bundle")
         absolute = tuple((extent.offset + offset, size) for offset, size in spans)
         return Reply(str(path), descriptor=_slot.open_for_reading(path), spans=absolute)
+
+
+class PinnedSlots(OwnSlots):
+    """One save in a directory that a live job may be using, for one thread outside that job.
+
+    It locks the save's data files. A job that needs such a slot makes new files for it.
+    """
+
+    def __init__(self, slots: LocalTier, save: str, stack: contextlib.ExitStack) -> None:
+        super().__init__(slots)
+        self._bundles: dict[int, tuple[pathlib.Path, Extent]] = {}
+        self._descriptors: dict[pathlib.Path, int] = {}
+        for slot in slots.holding(save):
+            assert slot.manifest
+            for bundle, extent in slot.manifest.bundles.items():
+                if not slot.shortfall(extent):
+                    self._bundles.setdefault(bundle, (slot.path(extent.file), extent))
+        for path in {path for path, extent in self._bundles.values() if extent.size}:
+            with contextlib.suppress(Damage, OSError):  # Reading it will say what is wrong.
+                self._descriptors[path] = descriptor = _slot.open_for_reading(path)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def _find(self, save: str, bundle: int) -> tuple[pathlib.Path, Extent]:
+        return self._bundles.get(bundle) or super()._find(save, bundle)
+
+    def _open(self, path: pathlib.Path) -> int:
+        return os.dup(self._descriptors[path]) if path in self._descriptors else super()._open(path)
 
 
 class Peer:

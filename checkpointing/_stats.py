@@ -6,6 +6,9 @@ import time
 from collections.abc import Iterator
 
 import jax
+from absl import logging
+
+from muster.runtime import _text
 
 EVENT = "/muster/checkpointing"
 
@@ -47,6 +50,11 @@ def phase(stats: SaveStats, name: str) -> Iterator[None]:
     with jax.profiler.TraceAnnotation(f"muster.{name}", step=stats.step):
         yield
     seconds = stats.seconds[name] = time.perf_counter() - start
-    if name in stats.bytes:
-        jax.monitoring.record_scalar(f"{EVENT}/{name}_bytes", stats.bytes[name], step=stats.step)
-    jax.monitoring.record_event_duration_secs(f"{EVENT}/{name}", seconds, step=stats.step)
+    try:
+        if name in stats.bytes:
+            count = stats.bytes[name]
+            jax.monitoring.record_scalar(f"{EVENT}/{name}_bytes", count, step=stats.step)
+        jax.monitoring.record_event_duration_secs(f"{EVENT}/{name}", seconds, step=stats.step)
+    except Exception as error:
+        message = "Ignoring an error from a jax.monitoring listener: %s"
+        logging.log_every_n_seconds(logging.WARNING, message, 60, _text.exception(error))

@@ -6,8 +6,9 @@ holds the table, the checksums, and every process's private bundle.
 
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from muster.checkpointing._leaves import Spec
 from muster.checkpointing._orbax_item import Array, Item, Storage
 from muster.checkpointing._orbax_metadata import OWN_ITEM, Node
 from muster.checkpointing._reader import Reader
-from muster.checkpointing._store import Store
+from muster.checkpointing._store import ABSENT, Store
 
 SUMMARY = f"{OWN_ITEM}/metadata"  # The name under which Orbax's JSON handler looks.
 _HEADER = f"{OWN_ITEM}/header.json"
@@ -43,12 +44,56 @@ def _data_file(step: str, bundle: int) -> str:
     return f"{step}/{OWN_ITEM}/bundle-{bundle}.data"
 
 
+def is_own_file(path: str, item: str) -> bool:
+    """Whether a path within a step is one that a `StepWriter` makes."""
+    in_step = (_orbax_metadata.STEP_METADATA, _orbax_metadata.COMMIT)
+    in_item = (
+        *(_orbax_metadata.TREE_METADATA, _orbax_metadata.STRINGS, _orbax_metadata.SHARDINGS),
+        *(_orbax_metadata.ARRAYS, _orbax_metadata.COMMIT, _orbax_item.MANIFEST),
+    )
+    folder, _, rest = path.partition("/")
+    if folder == item:
+        return rest in in_item or bool(re.match(r"ocdbt\.process_|d/[0-9a-f]+$", rest))
+    return folder == OWN_ITEM or path in in_step
+
+
+def item_of(store: Store, step: str) -> str:
+    with _records.parsing(store.url(f"{step}/{_HEADER}")):
+        return _item_in(read_record(store, f"{step}/{_HEADER}"))
+
+
+def _item_in(header: dict[str, Any]) -> str:
+    if "/" in header["item"] or header["item"].startswith("."):
+        raise ValueError("its item lies outside the step")
+    return str(header["item"])
+
+
+class Staged(NamedTuple):
+    """Where one upload writes."""
+
+    directory: str
+    upload: str = ""  # Its id, in an object store, where a replaced job may write there too.
+
+
 class StepWriter:
+    """Writes all of a step but its commit file, and overwrites nothing."""
+
     def __init__(
-        self, store: Store, step: str, item: str, reader: Reader, storage: Storage
+        self, store: Store, staged: Staged, item: str, reader: Reader, storage: Storage
     ) -> None:
-        self._store, self._step, self._reader, self._storage = store, step, reader, storage
-        self._item_name, self._item = item, Item(store, f"{step}/{item}")
+        self._store, self._reader, self._storage = store, reader, storage
+        self._step, self._upload = staged
+        self._item_name, self._item = item, Item(store, f"{self._step}/{item}", upload=self._upload)
+
+    def _create(self, path: str, data: bytes) -> None:
+        # S3 tells versions apart by content, so a replaced job's conditional delete would match an
+        # equal file of its successor's. The upload's id, spelled in blanks, makes each one unique.
+        bits = f"{int(self._upload, 16):b}" if self._upload else ""
+        self._store.write(path, data + bits.replace("0", " ").replace("1", "\t").encode(), ABSENT)
+
+    def _create_record(self, path: str, fields: dict[str, Any]) -> None:
+        unique = {"upload": self._upload} if self._upload else {}
+        self._store.write(f"{self._step}/{path}", _records.encode(fields | unique), ABSENT)
 
     def write(self, process: int, bundle: int, progress: Callable[[int], None]) -> None:
         """Uploads one bundle. `progress` gets the bytes of each batch, and may raise to stop."""
@@ -58,7 +103,7 @@ class StepWriter:
             data = memoryview(bytearray(_layout.size_of(pieces)))
             for batch in _reader.batches(pieces):
                 reader.read(bundle, batch, [data[p.offset : p.offset + p.padded] for p in batch])
-            self._store.write(_data_file(self._step, bundle), bytes(data))
+            self._create(_data_file(self._step, bundle), bytes(data))
         if bundle > layout.shared:
             progress(sum(piece.nbytes for piece in pieces))
         for batch in _reader.batches(pieces if bundle <= layout.shared else [], _BATCH_BYTES):
@@ -71,8 +116,8 @@ class StepWriter:
                     parts.append((array, piece.box, piece.view(buffer)))
             self._item.write(process, parts, self._storage)
             progress(sum(piece.nbytes for piece in batch))
-        record = _records.encode({"save": reader.save.id, "description": reader.describe(bundle)})
-        self._store.write(f"{self._step}/{OWN_ITEM}/bundle-{bundle}.json", record)
+        record = {"save": reader.save.id, "description": reader.describe(bundle)}
+        self._create_record(f"{OWN_ITEM}/bundle-{bundle}.json", record)
 
     def finish(self, summary: dict[str, Any], device: str, portable: bool = False) -> None:
         """Joins what all have written. A `portable` step names no mesh, so it opens anywhere."""
@@ -89,17 +134,17 @@ class StepWriter:
         self._item.merge([node.array for node in nodes if node.array], self._storage)
         files = _orbax_metadata.item_files(nodes, self._storage, device)
         for name, content in files.items():
-            store.write(f"{self._item.path}/{name}", json.dumps(content).encode())
+            self._create(f"{self._item.path}/{name}", json.dumps(content).encode())
         header = {name: reader.header[name] for name in ("table", "metadata")}
         header |= {"save": reader.save.id, "item": self._item_name}
-        store.write(f"{self._step}/{_HEADER}", _records.encode(header))
-        store.write(f"{self._step}/{SUMMARY}", _records.encode(summary))
+        self._create_record(_HEADER, header)
+        self._create_record(SUMMARY, summary)
         metadata = _orbax_metadata.step_metadata(
             self._item_name, _leaves.decode_value(header["metadata"])
         )
-        store.write(f"{self._step}/{_orbax_metadata.STEP_METADATA}", json.dumps(metadata).encode())
-        for directory in (self._item.path, f"{self._step}/{OWN_ITEM}", self._step):
-            store.write(f"{directory}/{_orbax_metadata.COMMIT}", b"Committed by Muster.\n")
+        self._create(f"{self._step}/{_orbax_metadata.STEP_METADATA}", json.dumps(metadata).encode())
+        for directory in (self._item.path, f"{self._step}/{OWN_ITEM}"):
+            self._create(f"{directory}/{_orbax_metadata.COMMIT}", b"Committed by Muster.\n")
 
     def _nodes(self, portable: bool) -> tuple[list[Node], list[tuple[Array, _layout.Box, Any]]]:
         layout = self._reader.layout
@@ -149,11 +194,8 @@ class StoredStep:
     def _contents(self) -> tuple[Layout, Item]:
         header = read_record(self._store, f"{self._step}/{_HEADER}")
         with _records.parsing(self._store.url(f"{self._step}/{_HEADER}")):
-            if "/" in header["item"] or header["item"].startswith("."):
-                raise ValueError("its item lies outside the step")
-            return Layout.parse(header["table"]), Item(
-                self._store, f"{self._step}/{header['item']}"
-            )
+            item = Item(self._store, f"{self._step}/{_item_in(header)}")
+            return Layout.parse(header["table"]), item
 
     def describe(self, save: str, bundle: int) -> dict[str, Any]:
         return dict(self._record(f"{OWN_ITEM}/bundle-{bundle}.json", save)["description"])

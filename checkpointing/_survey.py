@@ -6,11 +6,12 @@ from absl import logging
 
 from muster.checkpointing import _audit, _catalog
 from muster.checkpointing._catalog import Catalog
+from muster.checkpointing._group import Group
 from muster.checkpointing._job import Job
 from muster.runtime import _text
 
 
-def survey(job: Job, verify: bool = False) -> Catalog:
+def survey(job: Job, group: Group, verify: bool = False, as_owner: bool = False) -> Catalog:
     """Collective. With `verify`, a bundle counts only if all its checksums are right."""
     problem = "Cannot list the checkpoints"
 
@@ -19,17 +20,17 @@ def survey(job: Job, verify: bool = False) -> Catalog:
         problems = job.local.problems + (
             _audit.drop_damaged(job.local, inventory) if verify else []
         )
-        listing = job.store.listing() if job.store and job.index == 0 else None
+        listing = job.store.listing(as_owner) if job.store and job.index == 0 else None
         for found in problems + (listing["damage"] if listing else []):
             logging.warning("%s.", _text.printable(found))
         return inventory, listing
 
-    reports = job.gather("survey", problem, report, job.store_timeout)
+    reports = group.gather("survey", problem, report, group.store_timeout)
     catalog = _catalog.join([inventory for inventory, _ in reports], reports[0][1])
     # Before anything is pruned, every host must have recorded the commits that one has.
     committed = {entry.save.id for entry in catalog.known if entry.committed}
     holdings = (holding for inventory, _ in reports for holding in inventory["holdings"])
     if any(h["save"]["id"] in committed and not h["committed"] for h in holdings):
-        with job.together("confirm", problem):
+        with group.together("confirm", problem):
             job.local.confirm(committed)
     return catalog

@@ -30,6 +30,7 @@ HANDSHAKE_SECONDS = 10.0
 _NONCE = _PROOF = 32
 _MOST_BUFFERS = 1024  # IOV_MAX.
 _ATTEMPTS = 3
+_BROKEN = (OSError, EOFError, ValueError, RecursionError)  # What ends a served connection.
 
 Address = tuple[str, int]
 
@@ -136,6 +137,8 @@ class Server:
                 for connection in ready:
                     if connection in self._strangers:
                         self._hear(connection)
+                    elif connection is not self._listener:
+                        self._serve_once(connection)
                 if self._listener in ready:
                     self._greet()
                 for connection, stranger in list(self._strangers.items()):
@@ -144,8 +147,10 @@ class Server:
                         or time.monotonic() > stranger.deadline
                     ):
                         self._forget(connection).close()
-            for connection in self._strangers:
-                connection.close()
+            for key in list(selector.get_map().values()):
+                watched: Any = key.fileobj
+                _interrupt(watched)
+                watched.close()
 
     def _greet(self) -> None:
         try:
@@ -178,20 +183,41 @@ class Server:
         self._forget(connection)
         nonces = nonce + bytes(received[:_NONCE])
         if hmac.compare_digest(received[_NONCE:], _proof(self._secret, b"client", nonces)):
-            self._admitted.add(connection)
-            _threads.start(lambda: self._serve(connection, nonces), "transfer")
+            self._welcome(connection, nonces)
         else:
             connection.close()
 
-    def _serve(self, connection: socket.socket, nonces: bytes) -> None:
-        with connection, contextlib.suppress(OSError, EOFError, ValueError, RecursionError):
-            try:
-                _configure(connection, socket.SO_SNDTIMEO, self._stall)
-                connection.sendall(_proof(self._secret, b"server", nonces))
+    def _welcome(self, connection: socket.socket, nonces: bytes) -> None:
+        self._admitted.add(connection)
+        try:
+            _configure(connection, socket.SO_SNDTIMEO, self._stall)
+            connection.sendall(_proof(self._secret, b"server", nonces))
+            _threads.start(lambda: self._serve(connection), "transfer")
+        except OSError:
+            self._dismiss(connection)
+        except RuntimeError:  # Python 3.12 starts no thread while it exits, so this one serves.
+            _configure(connection, socket.SO_RCVTIMEO, self._stall)
+            self._selector.register(connection, selectors.EVENT_READ)
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with contextlib.suppress(*_BROKEN):
                 while True:
                     self._reply(connection, _receive_message(connection))
-            finally:
-                self._admitted.discard(connection)
+        finally:
+            self._dismiss(connection)
+
+    def _serve_once(self, connection: socket.socket) -> None:
+        try:
+            self._reply(connection, _receive_message(connection))
+        except _BROKEN:
+            self._selector.unregister(connection)
+            self._dismiss(connection)
+
+    def _dismiss(self, connection: socket.socket) -> None:
+        self._admitted.discard(connection)
+        _interrupt(connection)
+        connection.close()
 
     def _reply(self, connection: socket.socket, request: Any) -> None:
         try:
@@ -213,6 +239,7 @@ class Server:
                 os.close(descriptor)
 
     def close(self) -> None:
+        _interrupt(self._wake)
         self._wake.close()
         if self._thread is not threading.current_thread():
             self._thread.join()
@@ -221,6 +248,7 @@ class Server:
 
 
 def _interrupt(connection: socket.socket) -> None:
+    """Ends a connection. Closing it is not enough while a forked child has it open too."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
 
@@ -308,5 +336,8 @@ class Client:
         """Drops the connections. A later request opens a new one."""
         for connection in list(self._busy):
             _interrupt(connection)
-        while self._idle:
-            self._idle.pop().close()
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while True:
+                connection = self._idle.pop()
+                _interrupt(connection)
+                connection.close()

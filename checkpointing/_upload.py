@@ -1,108 +1,115 @@
-"""Copies a committed save from the slots to the persistent tier, in the background."""
+"""Copies committed saves from the slots to the persistent tier."""
 
 import collections
-import itertools
-import threading
 import time
+from collections.abc import Sequence
 
 import jax
 from absl import logging
 
 from muster import barrier
-from muster.barrier import _threads
-from muster.checkpointing import _job, _stats
+from muster.checkpointing import _group, _stats
 from muster.checkpointing._catalog import Entry
-from muster.checkpointing._errors import CheckpointError
+from muster.checkpointing._errors import CheckpointError, Permanent
+from muster.checkpointing._group import Group
 from muster.checkpointing._job import Job
 from muster.checkpointing._orbax_item import Storage
-from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._stats import SaveStats
-from muster.checkpointing._stored_step import StepWriter
-from muster.checkpointing._timeline import Timeline
+from muster.checkpointing._stored_step import Staged, StepWriter
 
 _PAUSES = (0.25, 1.0)  # Seconds before each further try. After those, a later save takes over.
 
 
 class Upload:
-    """Every process runs one for the same save, and all end with the same outcome."""
+    """Every process runs one for the same saves, and all end with the same outcome."""
 
     def __init__(
         self,
         job: Job,
-        store: PersistentTier,
-        entry: Entry,
-        timeline: Timeline,
+        group: Group,
+        entries: Sequence[Entry],
         storage: Storage,
-        stats: SaveStats,
+        recent: Sequence[SaveStats],
     ) -> None:
-        self._job, self._store, self.entry = job, store, entry
-        self._timeline, self._storage, self._stats = timeline, storage, stats
-        self.done = threading.Event()
+        assert job.store
+        self._job, self._store, self._group = job, job.store, group
+        self.entries, self._storage = entries, storage
+        self._stats = {stats.step: stats for stats in recent}
         self.error: CheckpointError | None = None
-        self.steps: list[int] = []  # What the tier holds afterwards.
-        self.thread = _threads.start(self._run, "upload")
+        self.over: set[str] = set()  # The saves that are stored, or that never can be.
+        self.steps: list[int] | None = None  # What the tier holds afterwards.
 
-    def _run(self) -> None:
-        try:
-            for attempt in itertools.count():
-                try:
-                    return self._attempt(attempt)
-                except CheckpointError as error:
-                    if attempt == len(_PAUSES) or self._job.abandoned:
-                        raise
-                    if self._job.index == 0:
-                        logging.warning("%s. Trying again.", error)
-                    time.sleep(_PAUSES[attempt])
-        except Exception as error:
-            self.error = _job.failure(self._failure, error)
-            if not isinstance(error, CheckpointError | barrier.BarrierError):
-                self._job.abandon(error)
-            if self._job.index == 0 and not self._job.abandoned:
-                logging.error(
-                    "%s. Local saves go on, and a later one will be uploaded.", self.error
-                )
-        finally:
-            self.done.set()
+    def run(self) -> None:
+        for entry in self.entries:
+            try:
+                self._retry(entry)
+                self.over.add(entry.save.id)
+            except BaseException as error:
+                self.error = _group.failure(_failure(entry), error)
+                if isinstance(error, Permanent):
+                    self.over.add(entry.save.id)
+                if self._group.index == 0 and not self._group.abandoned:
+                    logging.error("%s", self.error)
+                if not isinstance(error, CheckpointError | barrier.BarrierError):
+                    raise
 
-    @property
-    def _failure(self) -> str:
-        return f"Cannot upload step {self.entry.save.step}"
+    def _retry(self, entry: Entry) -> None:
+        for pause in _PAUSES:
+            try:
+                return self._attempt(entry)
+            except CheckpointError as error:
+                if isinstance(error, Permanent) or self._group.abandoned:
+                    raise
+                if self._group.index == 0:
+                    logging.warning("%s. Trying again.", error)
+            time.sleep(pause)
+        self._attempt(entry)
 
-    def _attempt(self, attempt: int) -> None:
-        job, store, stats, save = self._job, self._store, self._stats, self.entry.save
+    def _attempt(self, entry: Entry) -> None:
+        group, store, save, problem = self._group, self._store, entry.save, _failure(entry)
+        stats = self._stats.get(save.step) or SaveStats(save.step)
         with _stats.phase(stats, "upload_start"):
-            staged = job.lead(
-                "upload start",
-                self._failure,
-                lambda: store.stage(save.step, f"{save.id}-{attempt}", self._timeline),
-            )
-        item = job.options.persistent.item_name
-        writer = StepWriter(store.files, staged, item, job.reader(self.entry), self._storage)
+            place = group.lead("upload start", problem, lambda: store.stage(save))
+        staged = Staged(*place) if place else None  # None if an earlier try got further than known.
+        writer = self._write(entry, staged, stats) if staged else None
+
+        def publish() -> list[int]:
+            if writer:
+                writer.finish(store.summary(save), str(jax.local_devices()[0]))
+            return store.publish(staged, save)
+
+        with _stats.phase(stats, "upload_commit"):
+            self.steps = group.lead("upload commit", problem, publish)
+
+    def _write(self, entry: Entry, staged: Staged, stats: SaveStats) -> StepWriter:
+        job, group, options = self._job, self._group, self._job.options.persistent
+        files, reader = self._store.files, job.reader(entry)
+        writer = StepWriter(files, staged, options.item_name, reader, self._storage)
         stats.bytes["upload"] = 0
-        deadline = time.monotonic() + job.options.persistent.timeout
+        deadline = time.monotonic() + options.timeout
 
         def progress(count: int) -> None:
             stats.bytes["upload"] += count
-            if job.abandoned or time.monotonic() > deadline:
+            group.check()
+            if time.monotonic() > deadline:
                 raise TimeoutError("the upload ran out of time")
 
         with (
-            job.together("upload", self._failure, job.store_timeout),
+            group.together("upload", _failure(entry), group.store_timeout),
             _stats.phase(stats, "upload"),
         ):
-            for bundle in self._share():
+            for bundle in _share(entry, job.index):
                 writer.write(job.index, bundle, progress)
+        return writer
 
-        def publish() -> list[int]:
-            writer.finish(store.summary(save, self._timeline), str(jax.local_devices()[0]))
-            return store.publish(staged, save.step, self._timeline)
 
-        with _stats.phase(stats, "upload_commit"):
-            self.steps = job.lead("upload commit", self._failure, publish)
+def _failure(entry: Entry) -> str:
+    return f"Cannot upload step {entry.save.step}"
 
-    def _share(self) -> list[int]:
-        """The bundles that this process uploads: each goes to its least busy holder."""
-        shares: dict[int, list[int]] = collections.defaultdict(list)
-        for bundle in self.entry.save.bundles:
-            shares[min(self.entry.holders[bundle], key=lambda p: len(shares[p]))].append(bundle)
-        return shares[self._job.index]
+
+def _share(entry: Entry, process: int) -> list[int]:
+    """The bundles that a process uploads: each goes to its least busy holder."""
+    shares: dict[int, list[int]] = collections.defaultdict(list)
+    for bundle in entry.save.bundles:
+        shares[min(entry.holders[bundle], key=lambda p: len(shares[p]))].append(bundle)
+    return shares[process]

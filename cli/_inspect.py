@@ -1,12 +1,16 @@
 """`muster ls` and `muster verify`."""
 
-from typing import Annotated, Any
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from muster.checkpointing import _archive, _leaves
-from muster.checkpointing._archive import Run
+from muster.checkpointing._archive import Gone, Run
 from muster.checkpointing._catalog import Entry
+from muster.checkpointing._targets import Saved
 from muster.cli import _terminal
 from muster.runtime import _text
 
@@ -18,6 +22,13 @@ Directories = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 RunId = Annotated[str | None, typer.Option("--run", help="The run, if there are several.")]
+Abandoned = Annotated[
+    bool, typer.Option("--abandoned", help="Choose among the steps that a rollback has abandoned.")
+]
+
+_PATIENCE = 10.0  # Seconds for catching a step of a live job before the job drops it.
+
+T = TypeVar("T")
 
 
 def open_runs(directories: list[str], run: str | None) -> list[Run]:
@@ -29,14 +40,33 @@ def open_runs(directories: list[str], run: str | None) -> list[Run]:
     return [found for found in runs if run in (None, found.id)]
 
 
-def recoverable(runs: list[Run], step: int | None) -> tuple[Run, list[Entry]]:
-    """The one run, and its saves of `step`, or of any, newest first."""
+def with_recoverable(
+    runs: list[Run], step: int | None, abandoned: bool, use: Callable[[Run, list[Entry]], T]
+) -> T:
+    """Gives `use` the one run, and its saves of `step`, or of any, newest first."""
     if len(runs) > 1:
         names = ", ".join(run.id for run in runs)
         raise _terminal.UsageError(f"There are several runs. Choose one of {names} with --run.")
-    entries = [entry for entry in reversed(runs[0].catalog.live) if entry.recoverable]
+    run, deadline = runs[0], time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return use(run, _choose(run, step, abandoned))
+        except Gone as error:
+            if time.monotonic() > deadline:
+                raise Gone(f"{error} Stop the job, or use its persistent directory.") from None
+        run.load()
+
+
+def _choose(run: Run, step: int | None, abandoned: bool) -> list[Entry]:
+    pool = run.abandoned if abandoned else run.catalog.live
+    entries = [entry for entry in reversed(pool) if entry.recoverable]
     if chosen := [entry for entry in entries if step in (None, entry.save.step)]:
-        return runs[0], chosen
+        return chosen
+    if not abandoned and any(e.save.step == step and e.recoverable for e in run.abandoned):
+        _terminal.say(f"Step {step} was abandoned by a rollback.", stderr=True)
+        return _choose(run, step, abandoned=True)
+    for entry in pool:  # The hosts are read one by one, and a live job may have moved on meanwhile.
+        run.check_still_there(entry)
     steps = sorted({entry.save.step for entry in entries})
     raise _terminal.UsageError(
         f"{'No step' if step is None else f'Step {step} is not among those that'} can be "
@@ -48,6 +78,7 @@ def ls(
     directories: Directories,
     step: Annotated[int | None, typer.Option(help="Show this step's leaves instead.")] = None,
     run: RunId = None,
+    abandoned: Abandoned = False,
     as_json: AsJson = False,
 ) -> None:
     """List steps, tiers and sizes, what is recoverable, and how many hosts can still be lost.
@@ -56,8 +87,9 @@ def ls(
     """
     runs = open_runs(directories, run)
     if step is not None:
-        return _print_tree(*recoverable(runs, step), as_json)
-    reports = [_describe(found) for found in runs]
+        leaves = with_recoverable(runs, step, abandoned, lambda r, entries: r.leaves(entries[0]))
+        return _print_tree(leaves, as_json)
+    reports = [_describe(found, abandoned) for found in runs]
     if as_json:
         return _terminal.print_json(reports)
     for report in reports:
@@ -76,11 +108,14 @@ def ls(
                 for row in report["steps"]
             ],
         )
+        for row in report["steps"]:
+            if row["status"] == "abandoned" and row["path"]:
+                _terminal.say(f"Abandoned: {row['path']}")
         for problem in report["problems"]:
             _terminal.say(f"Damage: {problem}")
 
 
-def _describe(run: Run) -> dict[str, Any]:
+def _describe(run: Run, only_abandoned: bool) -> dict[str, Any]:
     steps = [
         {
             "step": entry.save.step,
@@ -89,15 +124,17 @@ def _describe(run: Run) -> dict[str, Any]:
             "local_bytes": run.local_bytes(entry),
             "persistent_bytes": run.stored_bytes(entry),
             "hosts_to_spare": run.spare_hosts(entry),
+            "path": run.store.files.url(entry.stored) if run.store and entry.stored else None,
         }
         for entry in sorted(run.catalog.known, key=lambda entry: entry.save.step)
+        if not only_abandoned or run.status(entry) == "abandoned"
     ]
     return {"run": run.id, "hosts": len(run.hosts), "steps": steps, "problems": run.problems}
 
 
-def _print_tree(run: Run, entries: list[Entry], as_json: bool) -> None:
+def _print_tree(leaves: dict[int, Saved], as_json: bool) -> None:
     rows = []
-    for path, spec, value, *_ in run.leaves(entries[0]).values():
+    for path, spec, value, *_ in leaves.values():
         dtype = f"key<{spec.key_impl}>" if spec.key_impl else spec.dtype or type(value).__name__
         shape = spec.shape[:-1] if spec.key_impl else spec.shape
         rows.append((_leaves.dotted(path), dtype, list(shape), spec.nbytes(spec.shape)))
@@ -120,10 +157,11 @@ def verify(directories: Directories, run: RunId = None, as_json: AsJson = False)
         )
         task = progress.add_task("Verifying", total=total)
         for found, entry in entries:
-            for finding in found.verify(entry, lambda count: progress.advance(task, count)):
-                findings.append(
+            with contextlib.suppress(Gone):
+                findings += [
                     {"step": entry.save.step, "leaf": finding.leaf, "problem": finding.problem}
-                )
+                    for finding in found.verify(entry, lambda count: progress.advance(task, count))
+                ]
     if as_json:
         _terminal.print_json({"saves": len(entries), "damage": findings})
     elif findings:

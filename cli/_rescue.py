@@ -1,13 +1,17 @@
 """`muster export` and `muster clean`."""
 
-from typing import Annotated
+import functools
+from typing import Annotated, Any
 
 import typer
 
-from muster.checkpointing import _directory, _export, _timeline
+from muster.checkpointing import _abandoned, _directory, _export, _steps, _timeline
+from muster.checkpointing._archive import Run
+from muster.checkpointing._catalog import Entry
 from muster.checkpointing._errors import Damage
+from muster.checkpointing._run_record import NAME as RUN_RECORD
 from muster.cli import _inspect, _terminal
-from muster.cli._inspect import AsJson, Directories, RunId
+from muster.cli._inspect import Abandoned, AsJson, Directories, RunId
 from muster.runtime import _text
 
 
@@ -18,48 +22,102 @@ def export(
     ],
     step: Annotated[int | None, typer.Option(help="By default, the newest that is whole.")] = None,
     run: RunId = None,
+    abandoned: Abandoned = False,
 ) -> None:
     """Join the directories of a dead job into an Orbax checkpoint or a safetensors file.
 
     An Orbax checkpoint goes to PATH/STEP. It holds only a few shards in memory at a time.
     """
-    found, entries = _inspect.recoverable(_inspect.open_runs(directories, run), step)
-    assert found.catalog.timeline
+    runs = _inspect.open_runs(directories, run)
+    _inspect.with_recoverable(runs, step, abandoned, functools.partial(_export_first, to))
+
+
+def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
+    """Exports the first of the entries that is not damaged."""
+    assert run.catalog.timeline
     for entry in entries:
+        step = entry.save.step
         if entry.save.timeline == _timeline.FOREIGN:
-            raise _terminal.UsageError(f"Orbax wrote step {entry.save.step}, so Orbax can open it.")
-        reader = found.reader(entry)
+            assert run.store and entry.stored
+            place = run.store.files.url(entry.stored)
+            raise _terminal.UsageError(f"Orbax wrote step {step}, so Orbax can open {place}.")
         try:
-            with _terminal.progress() as progress:
-                task = progress.add_task(f"Exporting step {entry.save.step}", total=None)
-
-                def advance(count: int) -> None:
-                    progress.advance(task, count)  # noqa: B023
-
+            with run.reading(entry) as reader, _terminal.progress() as progress:
+                task = progress.add_task(f"Exporting step {step}", total=None)
+                advance = functools.partial(progress.advance, task)
                 if to.lower().endswith(".safetensors"):
                     path = _export.to_safetensors(reader, to, advance)
                 else:
-                    path = _export.to_orbax(reader, found.catalog.timeline, to, advance)
+                    path = _export.to_orbax(reader, run.catalog.timeline, to, advance)
         except Damage as error:
-            _terminal.say(f"muster: cannot export step {entry.save.step}: {error}", stderr=True)
+            _terminal.say(f"muster: cannot export step {step}: {error}", stderr=True)
         else:
-            return _terminal.say(f"Exported step {entry.save.step} to {path}")
+            return _terminal.say(f"Exported step {step} to {path}")
     raise typer.Exit(1)
 
 
 def clean(
-    directory: Annotated[str, typer.Argument(metavar="DIR", help="A host's local directory.")],
+    directory: Annotated[
+        str, typer.Argument(metavar="DIR", help="A host's local directory, or a persistent one.")
+    ],
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="The runs to remove.")
+        list[str] | None,
+        typer.Argument(metavar="[RUN|STEP]...", help="The runs, or abandoned steps, to remove."),
     ] = None,
+    abandoned: Annotated[
+        bool, typer.Option("--abandoned", help="Remove every abandoned persistent step.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the runs in a local directory, and remove the ones named. Never a live one."""
+    """List the runs in a local directory or the abandoned steps in a persistent one.
+
+    It removes the ones named, but never a live run or a step that counts.
+    """
+    is_persistent = "://" in directory or (_directory.normalise(directory) / RUN_RECORD).exists()
+    if abandoned or (is_persistent and not _has_local_runs(directory)):
+        _clean_steps(directory, names or [], abandoned, as_json)
+    else:
+        _clean_runs(directory, names or [], as_json)
+
+
+def _has_local_runs(directory: str) -> bool:
+    return "://" not in directory and bool(_directory.runs(_directory.normalise(directory)))
+
+
+def _clean_steps(directory: str, names: list[str], everything: bool, as_json: bool) -> None:
+    run = next((run for run in _inspect.open_runs([directory], None) if run.store), None)
+    if not run or not run.store:
+        raise _terminal.UsageError(f"{directory} is not a persistent directory.")
+    files, entries = run.store.files, [entry for entry in run.abandoned if entry.stored]
+    steps = sorted({entry.save.step for entry in entries})
+    for name in names:
+        if not name.isdecimal() or int(name) not in steps:
+            raise _terminal.UsageError(
+                f"{run.store.root} has no abandoned step {name}. It has: {steps or 'none'}."
+            )
+    rows: list[tuple[Any, ...]] = []
+    for entry in entries:
+        assert entry.stored
+        size = run.stored_bytes(entry)
+        if removed := entry.save.step in map(int, names) if names else everything:
+            _abandoned.remove(files, entry.stored, entry.save)
+        status = "removed" if removed else "abandoned"
+        rows.append((entry.save.step, files.url(entry.stored), size, status))
+    if everything and not names and (size := _abandoned.remove_remains(files)):
+        rows.append((None, files.url(_steps.ASIDE), size, "removed"))
+    if as_json:
+        keys = ("step", "path", "bytes", "status")
+        return _terminal.print_json([dict(zip(keys, row, strict=True)) for row in rows])
+    sized = [(*row[:2], _text.size(row[2]), row[3]) for row in rows]
+    _terminal.print_table(["step", "path", "size", "status"], sized)
+
+
+def _clean_runs(directory: str, names: list[str], as_json: bool) -> None:
     path = _directory.normalise(directory)
     if not path.is_dir():
         raise _terminal.UsageError(f"{path} is not a directory.")
     runs, live = _directory.runs(path), _directory.live_runs(path)
-    for name in names or []:
+    for name in names:
         if name not in runs:
             raise _terminal.UsageError(
                 f"{path} has no run {name}. It has: {', '.join(runs) or 'none'}."
@@ -69,7 +127,7 @@ def clean(
     rows = []
     for run in runs:
         size = _directory.run_size(path, run)
-        if removed := run in (names or []):
+        if removed := run in names:
             _directory.remove_run(path, run)
         rows.append((run, size, "removed" if removed else "live" if run in live else "idle"))
     if as_json:

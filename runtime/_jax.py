@@ -1,5 +1,7 @@
 """The only file that touches private JAX, or names that differ between its releases."""
 
+import atexit
+import ctypes
 import functools
 import importlib.util
 import math
@@ -7,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import array, cloud_tpu_init, core, distributed, xla_bridge
+from jax._src import api, array, cloud_tpu_init, core, distributed, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
@@ -107,6 +109,19 @@ def is_connected() -> bool:
 
 def has_preemption_service() -> bool:
     return distributed.global_state.preemption_sync_manager is not None
+
+
+def preemption_noticed() -> bool:
+    """Whether JAX has seen a SIGTERM on any process. It looks for one once a second."""
+    store = coordinator()
+    return store is not None and store.get("RECEIVED_PREEMPTION_NOTICE", 0) is not None
+
+
+def skip_teardown() -> None:
+    """For a forked child, where stopping threads that only the parent has would hang or crash."""
+    atexit.unregister(api.clean_up)
+    held = [*xla_bridge._backends.values(), *vars(distributed.global_state).values()]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # So not even finalisation frees them.
 
 
 def backend_started() -> bool:

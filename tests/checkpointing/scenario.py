@@ -1,6 +1,7 @@
 """A state whose every byte depends on the step, and a job that saves and restores it."""
 
 import contextlib
+import json
 import math
 
 import jax
@@ -79,10 +80,7 @@ def save(opened, steps, replicas=1, salt=0):
 
 def train(root, steps, replicas=1, **settings):
     with crashing(root, **settings) as opened:
-        for step in steps:
-            save(opened, [step], replicas)
-            opened.wait_until_finished()  # So that no upload is moved to a later step.
-            barrier.wait()
+        save(opened, steps, replicas)
 
 
 def assert_same(found, expected):
@@ -133,3 +131,18 @@ def once(action, *args, **kwargs):
 
 def stored_steps(root):
     return sorted(int(path.name) for path in (root / "store").iterdir() if path.name.isdigit())
+
+
+def stored_values(store):
+    """The `step` leaf of every whole step in a directory, abandoned or not, by its path."""
+    found = {}
+    for commit in store.rglob("commit_success.txt"):
+        step = commit.parent
+        # What passes through the owner's gate may be half deleted.
+        lenient = (ValueError, KeyError) if "muster-owner" in step.parts else ()
+        if (step / "muster").is_dir() and "orbax-checkpoint-tmp" not in str(step):
+            with contextlib.suppress(*lenient):
+                last = max((step / "muster").glob("bundle-*.json"), key=lambda f: int(f.stem[7:]))
+                values = json.loads(last.read_bytes())["record"]["description"]["values"]
+                found[str(step.relative_to(store))] = int(values[-1][1], 16)
+    return found

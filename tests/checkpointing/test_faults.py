@@ -165,6 +165,13 @@ def test_a_process_that_comes_too_late_is_named_and_saving_goes_on(tmp_path):
 
 
 @on_two
+def test_restore_waits_for_a_late_process_as_long_as_for_the_store(tmp_path):
+    with s.manager(tmp_path, timeout=2) as manager:
+        time.sleep(3.5 * jax.process_index())
+        assert manager.restore(s.state(0)) is None
+
+
+@on_two
 def test_a_commit_stands_if_a_process_goes_missing_just_after_the_vote(tmp_path):
     with s.crashing(tmp_path, keep=1) as manager:
         s.save(manager, [1])
@@ -243,7 +250,7 @@ def test_a_failing_store_stops_no_local_save_and_is_retried(tmp_path):
         barrier.wait()
         s.save(manager, [3])
         manager.wait_until_finished()
-        assert sorted(os.listdir(tmp_path / "store")) == ["3", "muster-run.json"]
+        assert sorted(os.listdir(tmp_path / "store")) == ["3", "muster-owner", "muster-run.json"]
     assert jax.process_index() == 1 or any("Trying again" in message for message in messages)
 
 
@@ -317,6 +324,9 @@ def resume_and_save(root, allowed, last):
         assert step in allowed, (step, allowed)
         if step is not None:
             s.check(manager, step)
+            manager.wait_until_finished()  # For the upload that the kill may have cut short.
+            barrier.wait()
+            assert step % 3 or s.stored_steps(root) == [step]
         for step in range(last - 1, last + 1):
             s.save(manager, [step])
             assert len(list(s.host(root).rglob("*.own"))) <= 3
@@ -338,7 +348,7 @@ def test_sigkill_at_every_phase_boundary_leaves_the_last_commit_whole(tmp_path, 
         if number > vote + 1 and number % 2:
             testing.wipe_host(s.host(tmp_path, victim))
     testing.run(resume_and_save, tmp_path, allowed, 100)
-    assert sorted(os.listdir(tmp_path / "store")) == ["100", "muster-run.json"]
+    assert sorted(os.listdir(tmp_path / "store")) == ["100", "muster-owner", "muster-run.json"]
     assert not list(tmp_path.rglob("*.pending")) and not list(tmp_path.rglob("*.lease"))
 
 

@@ -63,7 +63,7 @@ def test_intervals_functions_and_force(tmp_path):
 
 
 def test_persistent_retention(tmp_path):
-    s.train(tmp_path, range(1, 10), every=1, max_to_keep=2, keep_period=4)
+    s.train(tmp_path, range(1, 10), every=1, max_to_keep=2, keep_period=4, asynchronous=False)
     assert s.stored_steps(tmp_path) == [4, 8, 9]
 
 

@@ -1,106 +1,24 @@
-"""The persistent tier on emulators of S3 and GCS, on loopback."""
+"""The persistent tier on emulators of S3 and GCS."""
 
-import contextlib
 import json
 import os
 import pathlib
-import socket
-import threading
-import urllib.request
+import sys
 
 import jax
 import pytest
-from gcp_storage_emulator.handlers import objects
-from gcp_storage_emulator.server import create_server
-from moto.server import ThreadedMotoServer
 
 from muster import testing
 from muster.checkpointing import CheckpointError, _store
 from tests.checkpointing import scenario as s
-from tests.helpers import MUSTER, command, free_port, until
+from tests.helpers import MUSTER, ROOT, command, until, write_script
 
 pytestmark = pytest.mark.compat
 
 
-class Relay:
-    """Forwards connections. While the file `armed` exists, an array upload brings it down."""
-
-    def __init__(self, port, switches):
-        self.port, self.armed, self.down = port, switches / "armed", switches / "down"
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
-        threading.Thread(target=self.accept, daemon=True).start()
-
-    def accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client, _ = self.listener.accept()
-                server = socket.create_connection(("127.0.0.1", self.port))
-                for ends in ((client, server), (server, client)):
-                    threading.Thread(target=self.forward, args=ends, daemon=True).start()
-
-    def forward(self, source, sink):
-        with contextlib.suppress(OSError), source:
-            while data := source.recv(1 << 16):
-                if b"ocdbt.process_" in data and self.armed.exists():
-                    self.down.touch()
-                if self.down.exists():
-                    break
-                sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        self.listener.shutdown(socket.SHUT_RDWR)
-        self.listener.close()
-
-
-def download_with_generation(request, response, storage, download=objects.download):
-    """The emulator leaves out a header that GCS sends and tensorstore needs."""
-    download(request, response, storage)
-    if response.status < 300:
-        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
-        response["x-goog-generation"] = str(found["generation"])
-
-
-@pytest.fixture(params=["s3", "gs"])
-def bucket(request, tmp_path, monkeypatch):
-    port = free_port()
-    if request.param == "s3":
-        server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    else:
-        monkeypatch.setattr(objects, "download", download_with_generation)
-        server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
-    server.start()
-    relay = Relay(port, tmp_path)
-    if request.param == "s3":
-        urllib.request.urlopen(
-            urllib.request.Request(f"{relay.url}/bucket", method="PUT"), timeout=10
-        )
-    environment = {
-        "AWS_ENDPOINT_URL": relay.url,
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_REGION": "us-east-1",
-        "STORAGE_EMULATOR_HOST": relay.url,
-        "TENSORSTORE_GCS_HTTP_URL": relay.url,
-        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-        "FSSPEC_GCS": json.dumps({"token": "anon"}),
-        "FSSPEC_GS": json.dumps({"token": "anon"}),
-    }
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.chdir(tmp_path)
-    with testing.reuse_processes():
-        yield f"{request.param}://bucket/my run/"
-    relay.close()
-    server.stop()
-
-
 def train_through_an_outage(root, url):
     options = {"store": url, "every": 2, "max_to_keep": 2}
-    s.train(root, range(1, 5), **options)
+    s.train(root, range(1, 5), asynchronous=False, **options)
     with s.crashing(root, store_timeout=4, **options) as manager:
         s.check(manager, 4)
         s.save(manager, [5])
@@ -143,3 +61,45 @@ def test_uploads_retention_an_outage_and_recovery(tmp_path, bucket):
     assert not [name for name in os.listdir(tmp_path) if ":" in name]
     assert not pathlib.Path("/gs").exists() and not pathlib.Path("/s3").exists()
     testing.run(open_with_orbax, tmp_path, bucket, processes=1)
+
+
+def upload_beside_other_files(root, url):
+    store = _store.Store(url.rstrip("/"), 60)
+    mine = {"2/eval.json": b"mine", "2/state/notes.txt": b"mine too"}
+    unfinished = {"4/_CHECKPOINT_METADATA": b"{}", "4/state/manifest.ocdbt": b"Orbax's"}
+    for path, data in (mine | unfinished).items():
+        store.write(path, data)
+    with s.manager(root, store=url, every=2, max_to_keep=1, asynchronous=False) as manager:
+        s.save(manager, [2])
+        assert {path: store.read(path) for path in mine} == mine
+        s.save(manager, [4])
+    assert {f"2/{path}" for path in store.files("2")} == set(mine)
+    aside = {p.partition("/")[2]: f"muster-abandoned/{p}" for p in store.files("muster-abandoned")}
+    assert {name: store.read(path) for name, path in aside.items()} == unfinished
+    with s.manager(root, store=url, hosts=[1]) as manager:
+        s.check(manager, 4)
+
+
+def test_an_upload_deletes_no_file_that_muster_did_not_write(tmp_path, bucket):
+    testing.run(upload_beside_other_files, tmp_path, bucket, processes=1)
+
+
+def test_the_last_upload_reaches_a_bucket_by_host_name_while_python_exits(tmp_path, bucket):
+    """Looking up a name takes an executor, and those refuse work by then."""
+    script = write_script(
+        tmp_path,
+        """
+        import pathlib, sys, fsspec
+        from tests.checkpointing import scenario as s
+
+        manager = s.manager(pathlib.Path(__file__).parent, store=sys.argv[1])
+        s.save(manager, [1, 2])
+        fsspec.get_filesystem_class(sys.argv[1][:2]).clear_instance_cache()  # No open connection.
+        """,
+    )
+    names = ("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST")
+    by_name = {name: os.environ[name].replace("127.0.0.1", "localhost") for name in names}
+    result = command(sys.executable, script, bucket, PYTHONPATH=str(ROOT), **by_name)
+    assert result.returncode == 0 and "ERROR:absl" not in result.stderr, result.stderr
+    listing = json.loads(command(*MUSTER, "ls", bucket, "--json").stdout)
+    assert [step["step"] for step in listing[0]["steps"]] == [2]

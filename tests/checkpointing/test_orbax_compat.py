@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import threading
 from unittest import mock
 
 import jax
@@ -110,12 +111,30 @@ def manager(root, **arguments):
     )
 
 
-def test_latest_step_will_restore_with_its_dataset_even_after_damage(tmp_path):
-    def both(step):
-        return ocp.args.Composite(
-            state=ocp.args.StandardSave(arrays(step)), dataset=ocp.args.JsonSave({"at": step})
-        )
+def both(step):
+    return ocp.args.Composite(
+        state=ocp.args.StandardSave(arrays(step)), dataset=ocp.args.JsonSave({"at": step})
+    )
 
+
+def test_a_persistent_step_keeps_its_dataset_until_its_successor_is_published(tmp_path):
+    tier = orbax_compat.PersistentCheckpointOptions(save_interval_steps=5, max_to_keep=1)
+    local = orbax_compat.LocalCheckpointOptions(save_interval_steps=1)
+    settings = {"options": orbax_compat.CheckpointManagerOptions(local=local, persistent=tier)}
+    settings["persistent_non_replicated_directory"] = tmp_path / "data"
+    over, write = threading.Event(), _store.Store.write
+    with manager(tmp_path, **settings) as opened:
+        opened.save(5, both(5))
+        opened.wait_until_finished()
+        with mock.patch.object(_store.Store, "write", lambda *a: over.wait(60) and write(*a)):
+            for step in range(6, 14):
+                opened.save(step, both(step))
+            kept = s.stored_steps(tmp_path), (tmp_path / "data" / "5").exists()
+            over.set()
+    assert kept == ([5], True)
+
+
+def test_latest_step_will_restore_with_its_dataset_even_after_damage(tmp_path):
     with (
         pytest.raises(s.Crash),
         manager(tmp_path, persistent_non_replicated_directory=tmp_path / "data") as first,

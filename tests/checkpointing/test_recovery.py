@@ -43,7 +43,8 @@ def everyones(messages):
     ],
 )
 def test_lost_hosts(tmp_path, replicas, lost, expected):
-    s.train(tmp_path, range(1, 7), replicas, every=4)
+    # Step 4 stays in the slots until its upload has ended, and would then come from them in part.
+    s.train(tmp_path, range(1, 7), replicas, every=4, asynchronous=expected != 4)
     wipe(tmp_path, *lost)
     with s.crashing(tmp_path) as manager:
         assert manager.latest_step() == expected
@@ -206,7 +207,7 @@ def test_a_host_with_another_runs_files_contributes_nothing(tmp_path, store):
 
 @on_four
 def test_a_rollback_is_recorded_in_the_persistent_tier(tmp_path):
-    s.train(tmp_path, [1000, 2000])
+    s.train(tmp_path, [1000, 2000], keep_period=1000)
     with s.crashing(tmp_path) as manager:
         s.check(manager, 1000, step=1000)
         s.save(manager, [1001])

@@ -1,8 +1,10 @@
 """ls, verify, export and clean, on the directories of a dead job."""
 
+import itertools
 import json
 import shutil
 import sys
+import threading
 import tracemalloc
 
 import jax
@@ -154,6 +156,80 @@ def test_clean_removes_only_what_is_named_and_never_a_live_run(root, muster):
         assert "removed" in muster("clean", local, dead)
         s.check(manager, 1)
     assert [row["run"] for row in muster("clean", local, "--json")] == [statuses["live"]]
+
+
+def test_abandoned_steps_are_listed_exported_and_removed_on_request(tmp_path, muster):
+    store = tmp_path / "store"
+    s.train(tmp_path, [2, 4, 6], every=2, keep_period=2)
+    with s.manager(tmp_path) as manager:
+        s.check(manager, 2, step=2)
+        s.save(manager, [4], salt=100)
+
+    def statuses():
+        return sorted((r["step"], r["status"]) for r in muster("ls", store, "--json")[0]["steps"])
+
+    counting = [(2, "recoverable"), (4, "recoverable")]
+    assert statuses() == sorted([*counting, (4, "abandoned"), (6, "abandoned")])
+    assert f"Abandoned: {store}/muster-abandoned/" in muster("ls", store).replace("\n", "")
+    assert "No damage in 4 saves" in muster("verify", store)
+    for number, (flags, value) in enumerate(
+        [([], 104), (["--step", 6], 6), (["--abandoned"], 6), (["--abandoned", "--step", 4], 4)]
+    ):
+        muster("export", store, *flags, "--to", tmp_path / str(number))
+        assert list(s.stored_values(tmp_path / str(number)).values()) == [value]
+    assert [row["status"] for row in muster("clean", store, "--json")] == ["abandoned"] * 2
+    assert "no abandoned step 2" in muster("clean", store, 6, 2, status=2)
+    muster("clean", store, 6)
+    assert statuses() == sorted([*counting, (4, "abandoned")])
+    muster("clean", f"{store}/", "--abandoned")
+    assert statuses() == counting and s.stored_values(store) == {"2": 2, "4": 104}
+    assert not list((store / "muster-abandoned").iterdir())
+
+
+def test_clean_spares_another_runs_step_and_a_folder_that_only_has_a_steps_name(tmp_path, muster):
+    store = tmp_path / "store"
+    s.train(tmp_path, [2], every=2)
+    s.train(tmp_path / "other", [900], every=2)
+    shutil.copytree(tmp_path / "other" / "store" / "900", store / "900")
+    (store / "500").mkdir()
+    (store / "500" / "notes.txt").write_text("mine")
+    with s.manager(tmp_path) as manager:
+        s.check(manager, 2, step=2)
+        s.save(manager, [3])
+    muster("clean", store, "--abandoned")
+    assert s.stored_steps(tmp_path) == [2, 3, 500, 900]
+    rows = muster("ls", store, "--json")[0]["steps"]
+    assert [row["step"] for row in rows if row["status"] == "not of this run"] == [500, 900]
+
+
+def test_a_live_job_causes_no_report_of_damage(tmp_path, muster):
+    over = threading.Event()
+
+    def train(manager):
+        for step in itertools.count(2):
+            manager.save(step, {"x": np.full(1 << 16, step), "step": step})
+            if over.wait(0.003):
+                break
+
+    with s.manager(tmp_path, store=False) as manager:
+        manager.save(1, {"x": np.full(1 << 16, 1), "step": 1})
+        manager.wait_until_finished()
+        trainer = threading.Thread(target=train, args=(manager,))
+        trainer.start()
+        try:
+            for number in range(15):
+                assert "cannot" not in muster(
+                    "export", s.host(tmp_path), "--to", tmp_path / "out" / str(number)
+                )
+                muster("verify", s.host(tmp_path))
+                assert muster("ls", s.host(tmp_path), "--json")[0]["problems"] == []
+        finally:
+            over.set()
+            trainer.join(60)
+    for out in (tmp_path / "out").iterdir():
+        with s.crashing(out / "local", store=out) as manager:
+            restored = manager.restore({"x": np.zeros(1 << 16, int), "step": 0})
+        assert (restored.state["x"] == restored.step).all()
 
 
 def test_errors_are_one_line(root, muster):

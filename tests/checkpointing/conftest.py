@@ -1,0 +1,123 @@
+"""Emulators of S3 and GCS, on loopback."""
+
+import contextlib
+import json
+import socket
+import threading
+import urllib.request
+from http import HTTPStatus
+
+import pytest
+from gcp_storage_emulator.exceptions import NotFound
+from gcp_storage_emulator.handlers import objects
+from gcp_storage_emulator.server import HANDLERS, create_server
+from moto.server import ThreadedMotoServer
+
+from muster import testing
+from tests.helpers import free_port
+
+
+class Relay:
+    """Forwards connections. While the file `armed` exists, an array upload brings it down."""
+
+    def __init__(self, port, switches):
+        self.port, self.armed, self.down = port, switches / "armed", switches / "down"
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self.listener.accept()
+                server = socket.create_connection(("127.0.0.1", self.port))
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=self.forward, args=ends, daemon=True).start()
+
+    def forward(self, source, sink):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                if b"ocdbt.process_" in data and self.armed.exists():
+                    self.down.touch()
+                if self.down.exists():
+                    break
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+
+def download_with_generation(request, response, storage, download=objects.download):
+    """The emulator leaves out a header that GCS sends and tensorstore needs."""
+    download(request, response, storage)
+    if response.status < 300:
+        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        response["x-goog-generation"] = str(found["generation"])
+
+
+def with_generation_match(handler, name_of):
+    """The emulator ignores `ifGenerationMatch`, to which GCS answers 412 unless it holds."""
+
+    def checked(request, response, storage):
+        if wanted := request.query.get("ifGenerationMatch"):
+            try:
+                found = storage.get_file_obj(request.params["bucket_name"], name_of(request))
+            except NotFound:
+                found = {"generation": 0}
+            if str(found["generation"]) != wanted[0]:
+                _ = request.data  # Reads the body off the connection.
+                response.status = HTTPStatus.PRECONDITION_FAILED
+                return response.json({"error": {"code": 412, "message": "Precondition Failed"}})
+        return handler(request, response, storage)
+
+    return checked
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(request, tmp_path, monkeypatch):
+    port = free_port()
+    if request.param == "s3":
+        server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    else:
+        monkeypatch.setattr(objects, "download", download_with_generation)
+        names = {
+            objects.insert: lambda request: request.query["name"][0],
+            objects.delete: lambda request: request.params["object_id"],
+        }
+        for _, handlers in HANDLERS:
+            for method, handler in list(handlers.items()):
+                if handler in names:
+                    checked = with_generation_match(handler, names[handler])
+                    monkeypatch.setitem(handlers, method, checked)
+        server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
+    server.start()
+    relay = Relay(port, tmp_path)
+    if request.param == "s3":
+        # The servers of one process share their objects.
+        for method, path in (("POST", "moto-api/reset"), ("PUT", "bucket")):
+            call = urllib.request.Request(f"{relay.url}/{path}", method=method)
+            urllib.request.urlopen(call, timeout=10).close()
+    environment = {
+        "AWS_ENDPOINT_URL": relay.url,
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_REGION": "us-east-1",
+        "STORAGE_EMULATOR_HOST": relay.url,
+        "TENSORSTORE_GCS_HTTP_URL": relay.url,
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "FSSPEC_GCS": json.dumps({"token": "anon"}),
+        "FSSPEC_GS": json.dumps({"token": "anon"}),
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    with testing.reuse_processes():
+        yield f"{request.param}://bucket/my run/"
+    relay.close()
+    server.stop()
