@@ -1,11 +1,11 @@
-"""Kills a real job at random instants, hurts its hosts, permutes them, and restarts it.
+"""Kills, pauses, replaces or just ends a real job, hurts its hosts, permutes them, and restarts it.
 
-python -m tests.checkpointing.chaos --rounds 200
+python -m tests.checkpointing.chaos --rounds 500
 """
 
 import argparse
 import collections
-import itertools
+import contextlib
 import json
 import os
 import pathlib
@@ -15,75 +15,80 @@ import signal
 import tempfile
 import time
 
-import jax
-
-from muster import runtime
 from muster.runtime import _spawn
 from tests.checkpointing import scenario as s
+from tests.checkpointing.chaos_job import MILESTONES, PROCESSES, SALT_STRIDE
 from tests.helpers import ONE_DEVICE, ROOT, until
 
-PROCESSES = 4
+WEIGHTS = {"kills": 5, "pauses": 2, "exits": 2, "takeovers": 2}
 
 
-def salted(step, salt, replicas):
-    """Two rounds that save the same step save different bytes."""
-    return s.state(step + 10_000 * salt, replicas) | {"salt": salt}
+class Job(_spawn.LocalJob):
+    def __init__(self, **settings):
+        self.events, self.lines, self.salt = collections.defaultdict(list), [], settings["salt"]
+        arguments = ["-m", "tests.checkpointing.chaos_job", json.dumps(settings)]
+        super().__init__(arguments, 1, self.on_line, {**ONE_DEVICE, "PYTHONPATH": str(ROOT)})
 
-
-def report(*words):
-    """In one write, so that a kill leaves no half line, and no other thread's log gets into it."""
-    os.write(1, f"@ {' '.join(map(str, words))}\n".encode())
-
-
-def train(root, salt, replicas, **settings):
-    runtime.initialize()
-    jax.devices()
-    report("ready")
-    manager = s.manager(pathlib.Path(root), every=7, max_to_keep=2, **settings)
-    restored = manager.restore(salted(0, 0, replicas))
-    last = 0
-    if restored:
-        last, saved_salt = restored.step, restored.state["salt"]
-        s.assert_same(restored.state, salted(last, saved_salt, replicas))
-        assert restored.process_state == s.position(last + saved_salt)
-        report(
-            "restored", saved_salt, last, restored.sources["peer"], restored.sources["persistent"]
-        )
-    else:
-        report("restored", 0, 0, 0, 0)
-    for step in itertools.count(last + 1):
-        manager.save(step, salted(step, salt, replicas), process_state=s.position(step + salt))
-        if step > last + 1:
-            report("committed", salt, step - 1)
-
-
-def launch_and_kill(rng, **settings):
-    events, log = collections.defaultdict(list), []
-
-    def on_line(process, line):
-        log.append(f"[{process}] {line}")
+    def on_line(self, _, line):
+        self.lines += filter(None, [line])
         if line.startswith("@ "):
             kind, *numbers = line.split()[1:]
-            events[kind].append(tuple(map(int, numbers)))
+            self.events[kind].append(tuple(map(int, numbers)))
 
-    arguments = ["-m", "tests.checkpointing.chaos", "--train", json.dumps(settings)]
-    environment = {**ONE_DEVICE, "PYTHONPATH": str(ROOT)}
-    victim = rng.randrange(PROCESSES)
-    with _spawn.LocalJob(arguments, PROCESSES, on_line, environment) as job:
-        # Mostly among the saves, but also while the manager opens and restores.
+    @property
+    def log(self):
+        return "\n".join(self.lines)
+
+    @property
+    def pids(self):
+        return [pid for (pid,) in self.events["started"] if pid not in dict(self.events["ended"])]
+
+    def await_event(self, kind, count=1):
+        with contextlib.suppress(AssertionError):
+            until(lambda: len(self.events[kind]) >= count or "Traceback" in self.log)
+        assert len(self.events[kind]) >= count and "Traceback" not in self.log, self.log
+
+    def await_any_instant(self, rng):
+        """Mostly among the saves, but also while the manager opens and restores."""
         stage = rng.choices(["ready", "restored", "committed"], [2, 2, 6])[0]
-        until(lambda: events[stage] or any("Traceback" in line for line in log))
+        self.await_event(stage)
         time.sleep(rng.uniform(0, {"ready": 0.15, "restored": 0.08, "committed": 0.6}[stage]))
-        assert not any("Traceback" in line for line in log), "\n".join(log)
-        job.send_signal(signal.SIGKILL, victim)
-        assert job.wait(60) == _spawn.Failure(victim, -signal.SIGKILL), "\n".join(log)
-    return events, "\n".join(log)
+
+    def signal(self, number, pids):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def stop(self, pids):
+        def stopped(pid):
+            with contextlib.suppress(OSError):
+                threads = pathlib.Path(f"/proc/{pid}/task").glob("*/stat")
+                return all(t.read_text().rpartition(") ")[2][0] in "TZ" for t in threads)
+            return pid not in self.pids
+
+        self.signal(signal.SIGSTOP, pids)
+        until(lambda: all(map(stopped, pids)))
+
+    def kill(self, rng):
+        """One process dies, and a launcher ends the others a moment later."""
+        assert "Traceback" not in self.log and not self.events["ended"], self.log
+        self.signal(signal.SIGKILL, [rng.choice(self.pids)])
+        time.sleep(0.03)
+        self.signal(signal.SIGKILL, self.pids)
+        until(lambda: not self.pids)
+
+    def await_exit(self):
+        self.await_event("ended", PROCESSES)
+        assert not any(status for _, status in self.events["ended"]), self.log
 
 
-def hurt(rng, directory):
+def hurt(rng, directory, stale):
     files = sorted(path for path in directory.rglob("*") if path.is_file() and path.stat().st_size)
     if rng.random() < 0.4 or not files:
         shutil.rmtree(directory, ignore_errors=True)
+        if stale.exists() and rng.random() < 0.5:
+            stale.rename(directory)
+            return "hosts swapped for a replaced job's"
         return "wipes"
     for path in rng.sample(files, rng.randint(1, len(files))):
         data = bytearray(path.read_bytes())
@@ -95,47 +100,132 @@ def hurt(rng, directory):
     return "damaged hosts"
 
 
+class Chaos:
+    """A save is known by (salt, step), where each job has a higher salt than the last."""
+
+    def __init__(self, root, seed, copies, store):
+        self.root, self.rng, self.tally = root, random.Random(seed), collections.Counter()
+        self.settings = {"copies": copies, "store": store, "keep": 1 + seed % 2}
+        self.salt = 0
+        self.floor, self.weakened = (0, 0), set()  # The newest commit, and the hosts hurt since.
+        self.milestones = set()  # Those that have been seen in the store.
+
+    def start(self, first_host=0, steps=None):
+        self.salt += 1
+        return Job(
+            root=os.fspath(self.root),
+            salt=self.salt,
+            steps=steps,
+            replicas=self.rng.choice([1, 2, 4]),
+            hosts=self.rng.sample(range(first_host, first_host + PROCESSES), PROCESSES),
+            **self.settings,
+        )
+
+    def stored(self, published=False):
+        found = s.stored_values(self.root / "store")
+        return {divmod(v, SALT_STRIDE) for p, v in found.items() if p.isdigit() or not published}
+
+    def account(self, job):
+        restored, commits = {event[:2] for event in job.events["restored"]}, job.events["committed"]
+        assert len(restored) <= 1, job.log
+        for salt, step in restored:
+            assert salt >= self.floor[0] and step >= self.floor[1], f"{self.floor} lost\n{job.log}"
+        self.floor = max([self.floor, *restored, *commits])
+        self.weakened = set() if commits else self.weakened
+        self.tally.update(restores=len(restored), commits=len(set(commits)))
+        self.tally["restores with peers"] += any(event[2] for event in job.events["restored"])
+
+    def account_for_exit(self, job, steps):
+        job.await_exit()
+        self.account(job)
+        first = job.events["restored"][0][1] + 1
+        self.floor, self.weakened = (job.salt, first + steps - 1), set()
+        if self.settings["store"]:
+            owed = {(job.salt, n) for n in range(first, first + steps) if n % MILESTONES == 0}
+            assert {self.floor, *owed} <= self.stored(published=True), job.log
+
+    def kills(self):
+        with self.start() as job:
+            job.await_any_instant(self.rng)
+            job.kill(self.rng)
+        self.account(job)
+
+    def pauses(self):
+        """Some processes stop for a while. The job must then go on."""
+        with self.start() as job:
+            job.await_any_instant(self.rng)
+            job.stop(self.rng.sample(job.pids, self.rng.randint(1, PROCESSES)))
+            time.sleep(self.rng.choice([0.05, 0.3, 1.2]))
+            job.signal(signal.SIGCONT, job.pids)
+            job.await_event("committed", len(job.events["committed"]) + 3 * PROCESSES)
+            job.kill(self.rng)
+        self.account(job)
+
+    def exits(self):
+        """The script ends without `close`. After that, the store alone must be enough."""
+        with self.start(steps=(steps := self.rng.randint(1, 25))) as job:
+            self.account_for_exit(job, steps)
+        if self.settings["store"] and self.rng.random() < 0.5:
+            self.tally["wipes of every host"] += 1
+            for host in range(PROCESSES):
+                shutil.rmtree(s.host(self.root, host))
+
+    def takeovers(self):
+        """A stopped job is replaced on other hosts. It wakes while its successor saves."""
+        rng = self.rng
+        with self.start(steps=(steps := rng.randint(3, 25))) as old:
+            old.await_event("committed", rng.randint(1, PROCESSES * (steps - 1)))
+            time.sleep(rng.uniform(0, 0.05))
+            old.stop(old.pids)
+            self.account(old)
+            before, self.floor = self.stored(), max(self.stored(published=True), default=(0, 0))
+            with self.start(PROCESSES, steps := rng.randint(3, 25)) as new:
+                new.await_event("committed", rng.randint(1, PROCESSES * (steps - 1)))
+                old.signal(signal.SIGCONT, old.pids)
+                old.await_exit()
+                self.account_for_exit(new, steps)
+        added = self.stored() - before
+        assert all(salt != old.salt for salt, _ in added), f"{added}\n{old.log}"
+        self.tally["uploads refused to a replaced job"] += "Another job has started" in old.log
+        for host in range(PROCESSES):
+            shutil.rmtree(stale := self.root / f"stale-{host}", ignore_errors=True)
+            s.host(self.root, host).rename(stale)
+            s.host(self.root, PROCESSES + host).rename(s.host(self.root, host))
+
+    def play(self, kind):
+        rng, copies = self.rng, self.settings["copies"]
+        getattr(self, kind)()
+        self.tally.update([kind, "rounds"])
+        assert self.milestones <= self.stored(), "a milestone was deleted"
+        self.milestones |= {save for save in self.stored(True) if save[1] % MILESTONES == 0}
+        for host in rng.sample(range(PROCESSES), rng.randint(0, copies - 1)):
+            if self.floor > (0, 0) and len(self.weakened | {host}) < copies:
+                self.weakened.add(host)
+                self.tally[hurt(rng, s.host(self.root, host), self.root / f"stale-{host}")] += 1
+
+
 def run(root, rounds, seed, copies, store=True):
     """Raises if a committed step is lost or a wrong byte restored. Returns what happened."""
-    rng, tally = random.Random(seed), collections.Counter()
-    floor, weakened = (0, 0), set()  # The newest known commit, and the hosts hurt since it.
-    for salt in range(1, rounds + 1):
-        hosts, replicas = rng.sample(range(PROCESSES), PROCESSES), rng.choice([1, 2, 4])
-        events, log = launch_and_kill(
-            rng,
-            root=os.fspath(root),
-            salt=salt,
-            replicas=replicas,
-            hosts=hosts,
-            copies=copies,
-            store=store,
-            keep=1 + seed % 2,
-        )
-        restored = {event[:2] for event in events["restored"]}
-        assert len(restored) <= 1, log
-        for found in restored:
-            assert found[0] >= floor[0] and found[1] >= floor[1], f"{floor} was lost:\n{log}"
-        floor = max([floor, *restored, *events["committed"]])
-        weakened = set() if events["committed"] else weakened
-        for host in rng.sample(range(PROCESSES), rng.randint(0, copies - 1)):
-            if floor > (0, 0) and len(weakened | {host}) < copies:
-                weakened.add(host)
-                tally[hurt(rng, s.host(root, host))] += 1
-        tally.update(rounds=1, restores=len(restored), commits=len(set(events["committed"])))
-        tally["restores with peers"] += any(event[2] for event in events["restored"])
-    return dict(tally)
+    chaos = Chaos(root, seed, copies, store)
+    kinds = [kind for kind in WEIGHTS if store or kind != "takeovers"]
+    further = chaos.rng.choices(kinds, [WEIGHTS[kind] for kind in kinds], k=rounds)
+    for number, kind in enumerate([*kinds, *further][:rounds]):
+        try:
+            chaos.play(kind)
+        except BaseException as error:
+            error.add_note(f"seed {seed}, round {number}: {kind}")
+            raise
+    return chaos.tally
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--train", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.train:
-        train(**json.loads(args.train))
+    total = collections.Counter()
     for part, (copies, store) in enumerate([(2, True), (2, False), (3, True), (2, True)]):
         with tempfile.TemporaryDirectory() as directory:
             seed = 4 * args.seed + part
-            result = run(pathlib.Path(directory), -(-args.rounds // 4), seed, copies, store)
-            print(f"seed={seed} copies={copies} persistent={store}: {result}")
+            total += run(pathlib.Path(directory), -(-args.rounds // 4), seed, copies, store)
+            print(f"With seed={seed} copies={copies} persistent={store}: {dict(total)}", flush=True)
