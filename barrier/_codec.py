@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from muster.runtime import _placement, _text
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import describe_size
 
 # Lets a caller carry more types: an encoder returns a JSON value, or None if it does not apply.
 Extension = Callable[[Any], Any]
@@ -54,7 +55,7 @@ class Encoder:
     def _spend(self, count: int) -> None:
         self._budget -= count
         if self._budget < 0:
-            raise ValueError(f"the value is over the limit of {_text.size(self._limit)}")
+            raise ValueError(f"the value is over the limit of {describe_size(self._limit)}")
 
     def _blob(self, data: bytes) -> list[int]:
         self._blobs += data
@@ -86,7 +87,7 @@ class Encoder:
         return ["node", *identity, *map(self._walk, children)]
 
     def _array(self, value: Any) -> Any:
-        if _placement.is_key(value):
+        if _runtime.is_key(value):
             return ["key", str(jax.random.key_impl(value)), self._walk(jax.random.key_data(value))]
         if isinstance(value, jax.Array) and not (
             value.is_fully_addressable or value.is_fully_replicated
@@ -98,7 +99,7 @@ class Encoder:
         return [tag, dtype_name(value.dtype), value.shape, *self._blob(data)]
 
 
-def decode(data: bytes, nodes: Mapping[str, Any], extension: Extension | None = None) -> Any:
+def decode_values(data: bytes, nodes: Mapping[str, Any], extension: Extension | None = None) -> Any:
     """Rebuilds a value. A custom pytree node needs its like among `nodes`, unless a named tuple."""
     header, _, blobs = data.partition(b"\n")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from muster.barrier._errors import State, Whereabouts
 from muster.barrier._presence import Departure, Status
-from muster.runtime import _text
+from muster.runtime._internal import describe_processes, printable
 
 _MOST_GROUPS = 8
 _MOST_HOSTS = 3
@@ -62,7 +62,7 @@ def describe(whereabouts: Mapping[int, Whereabouts]) -> str:
         ordered.insert(_MOST_GROUPS - 1, ordered.pop())  # And so must the crowd.
     lines = [_line(group, whereabouts) for group in ordered[:_MOST_GROUPS]]
     if rest := [process for group in ordered[_MOST_GROUPS:] for process in group]:
-        lines.append(f"{_text.processes(rest)}: elsewhere, see the exception's .whereabouts")
+        lines.append(f"{describe_processes(rest)}: elsewhere, see the exception's .whereabouts")
     return "".join(f"\n  {line}" for line in lines)
 
 
@@ -74,7 +74,7 @@ def _line(group: list[int], whereabouts: Mapping[int, Whereabouts]) -> str:
     verb, space, rest = places[0].detail.partition(" ")
     if len(group) > 1:
         verb = _PLURALS.get(verb, verb)
-    line = f"{_text.processes(group)} ({_text.printable(', '.join(hosts))}) {verb}{space}{rest}"
+    line = f"{describe_processes(group)} ({printable(', '.join(hosts))}) {verb}{space}{rest}"
     if waited := [place.seconds for place in places if place.seconds is not None]:
         line += f", for {max(waited):.0f} s"
     return line

@@ -8,8 +8,14 @@ from muster.barrier import _codec, _naming, _wait
 from muster.barrier._errors import BarrierError
 from muster.barrier._meeting import Meeting
 from muster.barrier._member import Member
-from muster.barrier._naming import Name, Site
-from muster.runtime import _checks, _text
+from muster.barrier._naming import CallSite, Name
+from muster.runtime._internal import (
+    check_integer,
+    check_seconds,
+    describe_processes,
+    describe_size,
+    printable,
+)
 
 LARGEST_VALUE = 1 << 20
 
@@ -20,20 +26,20 @@ def _body(member: Member, entries: dict[str, bytes]) -> Callable[[Meeting], dict
     """A wait that first posts `entries`, and returns what all members posted."""
 
     def body(meeting: Meeting) -> dict[str, bytes]:
-        store, channel = member.store, meeting.channel
-        if store is None or len(channel.members) == 1:
+        coordinator, channel = member.coordinator, meeting.channel
+        if coordinator is None or len(channel.members) == 1:
             member.meet(meeting)
             return entries
         directory = f"muster/values/{meeting.key}"
         for key, value in entries.items():
-            store.set(f"{directory}/{key}", value)
+            coordinator.set(f"{directory}/{key}", value)
         if member.index == channel.members[0]:
             channel.spent.append(directory)
         member.meet(meeting)
-        posted = store.read_all(directory)
+        posted = coordinator.read_all(directory)
         # Every member has come this far, so none still reads an earlier exchange.
         while len(channel.spent) > 1:
-            store.delete(channel.spent.pop(0))
+            coordinator.delete(channel.spent.pop(0))
         return posted
 
     return body
@@ -42,12 +48,12 @@ def _body(member: Member, entries: dict[str, bytes]) -> Callable[[Meeting], dict
 def _share(
     member: Member,
     name: Name,
-    site: Site,
+    site: CallSite,
     timeout: float,
     value: Any,
     senders: Iterable[int],
 ) -> dict[int, Any]:
-    senders, timeout = sorted(senders), _checks.seconds("timeout", timeout)
+    senders, timeout = sorted(senders), check_seconds("timeout", timeout)
     label = name.text if name.explicit else site.line
     encoder = _codec.Encoder(LARGEST_VALUE)
     key = str(member.index)
@@ -57,10 +63,10 @@ def _share(
         if member.index in senders:
             problem = (
                 f"Process {member.index} cannot send its value at {label!r}: {error}. Send up to "
-                f"{_text.size(LARGEST_VALUE)} of JSON values, bytes and host-local arrays."
+                f"{describe_size(LARGEST_VALUE)} of JSON values, bytes and host-local arrays."
             )
             # It arrives all the same, to fail the others, but does not wait for them.
-            refusal = {key: _REFUSAL + _text.printable(problem).encode()}
+            refusal = {key: _REFUSAL + printable(problem).encode()}
             member.enter(name, site, timeout, _body(member, refusal), lambda _: None, False)
             raise BarrierError(problem, name=label) from error
         data = b""
@@ -70,13 +76,13 @@ def _share(
         if data.startswith(_REFUSAL):
             raise BarrierError(data[1:].decode(), name=label)
     if sorted(map(int, posted)) != senders:
-        found = _text.processes(map(int, posted)) if posted else "none"
+        found = describe_processes(map(int, posted)) if posted else "none"
         raise BarrierError(
-            f"Expected values at {label!r} from {_text.processes(senders)}, but they came from "
+            f"Expected values at {label!r} from {describe_processes(senders)}, but they came from "
             f"{found}. Make the same call, with the same source, on every member.",
             name=label,
         )
-    return {sender: _codec.decode(posted[str(sender)], encoder.nodes) for sender in senders}
+    return {sender: _codec.decode_values(posted[str(sender)], encoder.nodes) for sender in senders}
 
 
 def all_gather(
@@ -112,10 +118,10 @@ def broadcast(
     pytree node: they then pass one of the same structure.
     """
     member, full_name, site = _wait.resolve(name, processes, stacklevel)
-    source = _checks.integer("source", source)
+    source = check_integer("source", source)
     members = full_name.members or range(member.size)
     if source not in members:
-        raise ValueError(f"source must be among {_text.processes(members)}, but is {source}.")
+        raise ValueError(f"source must be among {describe_processes(members)}, but is {source}.")
     return _share(member, full_name, site, timeout, value, [source])[source]
 
 

@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from muster.barrier._naming import Name, Site
-from muster.runtime import _text
+from muster.barrier._naming import CallSite, Name
+from muster.runtime._internal import describe_processes
 
 
 class Channel:
     """The waits under one scope, name and member set. They take place one after another."""
 
-    def __init__(self, name: Name, site: Site, size: int) -> None:
+    def __init__(self, name: Name, site: CallSite, size: int) -> None:
         self.name = name
         self.key = name.key()
         self.label = name.text if name.explicit else site.line
@@ -39,7 +39,7 @@ class Meeting:
 
     channel: Channel
     count: int
-    site: Site
+    site: CallSite
     timeout: float
     thread: threading.Thread
     blocking: bool
@@ -70,7 +70,7 @@ class Meeting:
         name = self.channel.name
         notes = [self.site.line] if name.explicit else []
         if name.members:
-            notes.append(f"for {_text.processes(name.members)}")
+            notes.append(f"for {describe_processes(name.members)}")
         if name.scope:
             notes.append(f"in scope {'/'.join(name.scope)!r}")
         return f"{self.title} ({', '.join(notes)})" if notes else self.title

@@ -19,16 +19,16 @@ from typing import Any
 from muster.barrier import _divergence, _presence, _roll_call, _threads
 from muster.barrier._errors import BarrierError
 from muster.barrier._meeting import Channel, Meeting
-from muster.barrier._naming import Name, Scope, Site
-from muster.runtime import _ids, _jax
+from muster.barrier._naming import CallSite, Name, Scope
+from muster.runtime import _internal as _runtime
 
 RECENT_WAITS = 256
 
 
 class Member:
-    def __init__(self, store: _jax.Coordinator | None, index: int) -> None:
-        self.store, self.index = store, index
-        self.size = store.size if store else 1
+    def __init__(self, coordinator: _runtime.Coordinator | None, index: int) -> None:
+        self.coordinator, self.index = coordinator, index
+        self.size = coordinator.size if coordinator else 1
         self.channels: dict[Name, Channel] = {}
         self.recent: collections.deque[tuple[str, int, float]] = collections.deque(
             maxlen=RECENT_WAITS
@@ -37,17 +37,17 @@ class Member:
         self._open: dict[Meeting, None] = {}
         self._abandoned: dict[Scope, str] = {}
         self.presence: _presence.Presence | None = None
-        if store:
-            _ids.publish(store, index)
-            self.presence = _presence.Presence(store, index, self._status)
+        if coordinator:
+            _runtime.publish_id(coordinator, index)
+            self.presence = _presence.Presence(coordinator, index, self._status)
 
-    def _channel(self, name: Name, site: Site) -> Channel:
+    def _channel(self, name: Name, site: CallSite) -> Channel:
         channel = self.channels.get(name)
         if channel is None:
             channel = self.channels[name] = Channel(name, site, self.size)
         return channel
 
-    def take_name(self, name: Name, site: Site) -> str:
+    def take_name(self, name: Name, site: CallSite) -> str:
         with self._lock:
             channel = self._channel(name, site)
             channel.count += 1
@@ -56,7 +56,7 @@ class Member:
     def enter(
         self,
         name: Name,
-        site: Site,
+        site: CallSite,
         timeout: float,
         body: Callable[[Meeting], Any],
         finish: Callable[[Meeting], None],
@@ -88,7 +88,9 @@ class Member:
             self._run(meeting)
         return meeting
 
-    def call(self, name: Name, site: Site, timeout: float, body: Callable[[Meeting], Any]) -> Any:
+    def call(
+        self, name: Name, site: CallSite, timeout: float, body: Callable[[Meeting], Any]
+    ) -> Any:
         """`enter`, then block until the outcome."""
         done = threading.Lock()  # Wakes faster than an Event or a Future.
         done.acquire()
@@ -107,7 +109,7 @@ class Member:
         channel = meeting.channel
         try:
             meeting.result = meeting.body(meeting)
-        except _jax.ServiceError as error:
+        except _runtime.ServiceError as error:
             message = f"{meeting.place} lost the coordination service: {error}"
             meeting.error = BarrierError(message, name=channel.label, count=meeting.count)
         except BaseException as error:
@@ -127,19 +129,19 @@ class Member:
 
     def meet(self, meeting: Meeting) -> None:
         """The barrier itself."""
-        channel, store = meeting.channel, self.store
+        channel, coordinator = meeting.channel, self.coordinator
         if self._abandoned and (reason := self._why_abandoned(meeting)):
             message = f"{meeting.place} was given up, because this process {reason}"
             raise BarrierError(message, name=channel.label, count=meeting.count)
-        if store is None or self.presence is None or len(channel.members) == 1:
+        if coordinator is None or self.presence is None or len(channel.members) == 1:
             return
         native = channel.native if channel.native_count == meeting.count else None
         channel.native = None
         patience = min(meeting.timeout, channel.patience)
-        if native and store.barrier(native, patience, channel.service_ids):
+        if native and coordinator.barrier(native, patience, channel.service_ids):
             channel.native_proven = True
         else:
-            roll_call = _roll_call.RollCall(store, self.presence, self.index, meeting)
+            roll_call = _roll_call.RollCall(coordinator, self.presence, self.index, meeting)
             roll_call.sign()
             meeting.on_roll = True
             self._fail_if_abandoned(meeting)
@@ -147,11 +149,11 @@ class Member:
             # A recoverable service takes a straggler's first use of an id for a restart, and
             # counts it as one more.
             if not native or (
-                not channel.native_proven and _jax.option("jax_enable_recoverability")
+                not channel.native_proven and _runtime.option("jax_enable_recoverability")
             ):
                 native, channel.native_proven = f"muster/{meeting.key}", False
             if channel.name.members and channel.service_ids is None:
-                ids = _ids.look_up(store, channel.members, meeting.timeout)
+                ids = _runtime.look_up_ids(coordinator, channel.members, meeting.timeout)
                 channel.service_ids = list(ids.values())
         channel.native, channel.native_count = native, meeting.count + 1
 
@@ -177,6 +179,6 @@ class Member:
         return next(filter(None, reasons), None)
 
     def _fail_if_abandoned(self, meeting: Meeting) -> None:
-        if self.store and meeting.on_roll and (reason := self._why_abandoned(meeting)):
+        if self.coordinator and meeting.on_roll and (reason := self._why_abandoned(meeting)):
             cause = f"was given up, because process {self.index} {reason}"
-            _roll_call.fail(self.store, meeting.key, cause, (), {})
+            _roll_call.fail(self.coordinator, meeting.key, cause, (), {})

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from muster.runtime import _checks, _text
+from muster.runtime._internal import check_integer, describe_processes, printable
 
 LONGEST_NAME = 1024
 
@@ -18,7 +18,7 @@ Scope = tuple[str, ...]
 Members = tuple[int, ...] | None  # None is everyone.
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     identity: str  # The same on hosts that installed the code in different places.
     line: str  # For people.
 
@@ -32,7 +32,7 @@ class Name(NamedTuple):
     members: Members
 
     def key(self) -> str:
-        """The spelling on the wire: short, and free of the store's separators."""
+        """The spelling on the wire: short, and free of the coordinator's separators."""
         return digest(self)
 
     def family(self) -> str:
@@ -54,10 +54,10 @@ def checked(what: str, text: str) -> str:
     return text
 
 
-def call_site(stacklevel: int, depth: int) -> Site:
+def call_site(stacklevel: int, depth: int) -> CallSite:
     """The site `stacklevel` frames above the public function, which is `depth` above this one."""
     if stacklevel != 1:
-        stacklevel = _checks.integer("stacklevel", stacklevel, 1)
+        stacklevel = check_integer("stacklevel", stacklevel, 1)
     try:
         frame = sys._getframe(depth + stacklevel)
     except ValueError:
@@ -66,17 +66,17 @@ def call_site(stacklevel: int, depth: int) -> Site:
 
 
 @functools.lru_cache(maxsize=4096)
-def _site(module: str, code: types.CodeType, instruction: int) -> Site:
+def _site(module: str, code: types.CodeType, instruction: int) -> CallSite:
     line, _, column, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
     line = line or code.co_firstlineno
-    return Site(
+    return CallSite(
         f"{module}:{code.co_qualname}+{line - code.co_firstlineno}:{column}-{end}",
         describe_line(code, line),
     )
 
 
 def describe_line(code: types.CodeType, line: int | None) -> str:
-    return _text.printable(f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}")
+    return printable(f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}")
 
 
 def members(processes: Iterable[int] | None, index: int, size: int) -> Members:
@@ -86,7 +86,7 @@ def members(processes: Iterable[int] | None, index: int, size: int) -> Members:
         raise TypeError(f"processes must list process indices, such as [0, 2], not {processes!r}.")
     chosen = set()
     for process in processes:
-        process = _checks.integer("Each of processes", process)
+        process = check_integer("Each of processes", process)
         if not 0 <= process < size:
             raise ValueError(f"processes must be from 0 to {size - 1}, but include {process}.")
         chosen.add(process)
@@ -95,6 +95,6 @@ def members(processes: Iterable[int] | None, index: int, size: int) -> Members:
     if index not in chosen:
         raise ValueError(
             f"Process {index} is not a member of this barrier, which is for "
-            f"{_text.processes(chosen)}. Only members may call it."
+            f"{describe_processes(chosen)}. Only members may call it."
         )
     return None if len(chosen) == size else tuple(sorted(chosen))

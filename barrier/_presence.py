@@ -1,6 +1,6 @@
 """How processes ask each other where they are.
 
-Each process keeps one thread blocked on its own bell, a key in the coordinator's store. When a
+Each process keeps one thread blocked on its own bell, a key at the coordinator. When a
 peer rings, the thread publishes a status. So nothing is sent while all goes well.
 """
 
@@ -19,7 +19,8 @@ from absl import logging
 from muster.barrier import _naming, _threads
 from muster.barrier._meeting import Meeting
 from muster.barrier._naming import Scope
-from muster.runtime import _jax, _text
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import describe_error, printable
 
 _FRAMES = 3
 _PLUMBING = ("/threading.py", "<frozen runpy>", "/runtime/_bootstrap.py")
@@ -63,7 +64,7 @@ def status(meetings: Iterable[Meeting], may_arrive: bool) -> Status:
             label=meeting.channel.label,
             place=meeting.place,
             line=meeting.site.line,
-            members=_text.spans(meeting.channel.members),
+            members=_runtime.spans(meeting.channel.members),
             seconds=meeting.elapsed,
             blocked=meeting.blocking
             and meeting.on_roll
@@ -82,10 +83,12 @@ def status(meetings: Iterable[Meeting], may_arrive: bool) -> Status:
 
 
 class Presence:
-    def __init__(self, store: _jax.Coordinator, index: int, report: Callable[[], Status]) -> None:
-        self._store, self._index, self._report = store, index, report
+    def __init__(
+        self, coordinator: _runtime.Coordinator, index: int, report: Callable[[], Status]
+    ) -> None:
+        self._coordinator, self._index, self._report = coordinator, index, report
         self._stopping = False
-        store.set(f"muster/hosts/{index}", socket.gethostname().encode())
+        coordinator.set(f"muster/hosts/{index}", socket.gethostname().encode())
         self._listener = _threads.Background(self._listen, "presence")
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
             self._listener.start()
@@ -94,12 +97,12 @@ class Presence:
         bell = f"muster/bell/{self._index}"
         try:
             while not self._stopping:
-                note = self._store.get(bell, math.inf)
-                self._store.delete(bell)
+                note = self._coordinator.get(bell, math.inf)
+                self._coordinator.delete(bell)
                 if note:
                     logging.error("%s", note.decode())
-                self._store.set(f"muster/status/{self._index}", _encode(self._report()))
-        except _jax.ServiceError:
+                self._coordinator.set(f"muster/status/{self._index}", _encode(self._report()))
+        except _runtime.ServiceError:
             pass  # The distributed system was shut down.
 
     def stop(self) -> None:
@@ -113,27 +116,29 @@ class Presence:
     def tell(self, processes: Iterable[int], note: str) -> None:
         """Rings each process's bell, and has it log the note, if there is one."""
         for process in processes:
-            self._store.set(f"muster/bell/{process}", note.encode())
+            self._coordinator.set(f"muster/bell/{process}", note.encode())
 
     def ask(self, processes: Iterable[int]) -> dict[int, Status]:
         """A fresh status from each of the processes that answers."""
         waiting = set(processes)
         for process in waiting:
-            self._store.delete(f"muster/status/{process}")
+            self._coordinator.delete(f"muster/status/{process}")
         self.tell(waiting, "")
         deadline = time.monotonic() + _PATIENCE
-        early = self._store.read_all("muster/status") if len(waiting) > _MANY else {}
+        early = self._coordinator.read_all("muster/status") if len(waiting) > _MANY else {}
         answers = {}
         for process in sorted(waiting):
             key = f"muster/status/{process}"
-            if answer := early.get(str(process)) or self._store.get(
+            if answer := early.get(str(process)) or self._coordinator.get(
                 key, deadline - time.monotonic()
             ):
                 answers[process] = json.loads(answer)
         return answers
 
     def hosts(self) -> dict[int, str]:
-        return {int(i): host.decode() for i, host in self._store.read_all("muster/hosts").items()}
+        return {
+            int(i): host.decode() for i, host in self._coordinator.read_all("muster/hosts").items()
+        }
 
     def depart(self, scope: Scope, error: BaseException | None) -> None:
         """Says, for good, that this process will reach no more barriers in `scope`."""
@@ -144,11 +149,15 @@ class Presence:
             raised=error is not None,
             reason=reason(error),
         )
-        self._store.claim(f"muster/left/{self._index}-{_naming.digest(scope)}", _encode(departure))
+        self._coordinator.claim(
+            f"muster/left/{self._index}-{_naming.digest(scope)}", _encode(departure)
+        )
 
     def departures(self, scope: Scope) -> dict[int, Departure]:
         """The processes that have left `scope`, or one around it. The innermost is the cause."""
-        every: list[Departure] = [*map(json.loads, self._store.read_all("muster/left").values())]
+        every: list[Departure] = [
+            *map(json.loads, self._coordinator.read_all("muster/left").values())
+        ]
         every.sort(key=lambda departure: len(departure["scope"]))
         return {d["process"]: d for d in every if list(scope[: len(d["scope"])]) == d["scope"]}
 
@@ -156,7 +165,7 @@ class Presence:
 def reason(error: BaseException | None) -> str:
     if error is None:
         return "exited"
-    return f"raised {_text.printable(_text.exception(error)[:_LONGEST_REASON])}"
+    return f"raised {printable(describe_error(error)[:_LONGEST_REASON])}"
 
 
 def _encode(value: Any) -> bytes:

@@ -13,7 +13,7 @@ import jax
 from muster.barrier import _threads
 from muster.barrier._member import Member
 from muster.barrier._naming import Scope
-from muster.runtime import _ids, _jax
+from muster.runtime import _internal as _runtime
 
 _EXIT_PATIENCE = 3.0
 
@@ -26,33 +26,35 @@ _previous_hook = sys.excepthook
 
 def member() -> Member:
     global _member
-    store = _jax.coordinator()
-    if _member is None or _member.store is not store:
-        index = _ids.process_index()
+    coordinator = _runtime.coordinator()
+    if _member is None or _member.coordinator is not coordinator:
+        index = _runtime.process_index()
         with _lock:
-            if _member is None or _member.store is not store:
-                _member = Member(store, index)
+            if _member is None or _member.coordinator is not coordinator:
+                _member = Member(coordinator, index)
     return _member
 
 
-def abandon(scope: Scope, error: BaseException | None) -> None:
+def abandon_scope(scope: Scope, error: BaseException | None) -> None:
     """Fails the waits in `scope` on every process. It waits for no peer and raises nothing."""
-    with contextlib.suppress(_jax.ServiceError):
+    with contextlib.suppress(_runtime.ServiceError):
         member().abandon(scope, error)
 
 
 def _can_join() -> bool:
     """Whether there is a job, and this process can tell its index without starting a back end."""
-    joinable = _jax.is_connected() and (_jax.backend_started() or not _jax.may_use_tpu())
+    joinable = _runtime.is_connected() and (
+        _runtime.backend_started() or not _runtime.may_use_tpu()
+    )
     return joinable and os.getpid() == _pid
 
 
 def _join_early() -> None:
     """A process must be able to say where it is before it has reached its first barrier."""
     while not _exiting.wait(0.2):
-        started = _jax.backend_started()  # After that, no distributed system can start.
+        started = _runtime.backend_started()  # After that, no distributed system can start.
         if _can_join():
-            with contextlib.suppress(_jax.ServiceError):
+            with contextlib.suppress(_runtime.ServiceError):
                 member()
             return
         if started:
@@ -65,7 +67,7 @@ def _on_crash(
     _previous_hook(kind, error, traceback)
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
     if not interactive and _can_join():
-        with contextlib.suppress(_jax.ServiceError):
+        with contextlib.suppress(_runtime.ServiceError):
             if presence := member().presence:
                 presence.depart((), error)
 
@@ -76,7 +78,7 @@ def _on_exit() -> None:
     _starter.join(_EXIT_PATIENCE)
     if not _can_join():
         return
-    with contextlib.suppress(_jax.ServiceError):
+    with contextlib.suppress(_runtime.ServiceError):
         leaving = member()
         # Arrivals stand, so let them reach the roll.
         _linger(leaving, until_signed=True)
@@ -99,4 +101,4 @@ def _linger(leaving: Member, until_signed: bool) -> None:
 
 sys.excepthook = _on_crash
 atexit.register(_on_exit)
-_starter = _threads.start(_join_early, "start")
+_starter = _threads.start_thread(_join_early, "start")

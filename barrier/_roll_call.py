@@ -1,4 +1,4 @@
-"""The slow path of a wait: a roll call in the coordinator's store.
+"""The slow path of a wait: a roll call in the coordinator's keys.
 
 Each member signs the roll and waits for the verdict, a key that can be set only once. So all get
 the same outcome, whoever decides and however late they come. The last to arrive decides that the
@@ -16,7 +16,8 @@ from muster.barrier import _diagnosis, _divergence, _threads
 from muster.barrier._errors import BarrierError, BarrierTimeout, Whereabouts
 from muster.barrier._meeting import Meeting
 from muster.barrier._presence import Presence, Status, Waiting
-from muster.runtime import _jax, _text
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import describe_processes
 
 FIRST_LOG = 10.0  # Seconds until a wait first logs who is missing. The interval then doubles.
 _FIRST_PROBE, _LONGEST_PROBE_GAP = 0.75, 4.0
@@ -25,7 +26,7 @@ _PASSED = b"passed"
 
 
 def fail(
-    store: _jax.Coordinator,
+    coordinator: _runtime.Coordinator,
     key: str,
     cause: str,
     missing: Iterable[int],
@@ -39,7 +40,7 @@ def fail(
         "missing": sorted(missing),
         "report": None if whereabouts is None else _pack(whereabouts),
     }
-    return store.claim(f"{_roll(key)}/verdict", json.dumps(verdict).encode())
+    return coordinator.claim(f"{_roll(key)}/verdict", json.dumps(verdict).encode())
 
 
 def _roll(key: str) -> str:
@@ -66,19 +67,24 @@ def _unpack(report: list[Any]) -> dict[int, Whereabouts]:
 
 class RollCall:
     def __init__(
-        self, store: _jax.Coordinator, presence: Presence, index: int, meeting: Meeting
+        self, coordinator: _runtime.Coordinator, presence: Presence, index: int, meeting: Meeting
     ) -> None:
-        self._store, self._presence, self._index, self._meeting = store, presence, index, meeting
+        self._coordinator, self._presence, self._index, self._meeting = (
+            coordinator,
+            presence,
+            index,
+            meeting,
+        )
         self._members = meeting.channel.members
         self._roll = _roll(meeting.key)
         self._position = 0
         self._logged: set[str] = set()
 
     def sign(self) -> None:
-        self._store.set(f"{self._roll}/here/{self._index}", b"")
-        self._position = self._store.increment(f"{self._roll}/arrived")
+        self._coordinator.set(f"{self._roll}/here/{self._index}", b"")
+        self._position = self._coordinator.increment(f"{self._roll}/arrived")
         if self._position == len(self._members):
-            self._store.claim(f"{self._roll}/verdict", _PASSED)
+            self._coordinator.claim(f"{self._roll}/verdict", _PASSED)
 
     def await_verdict(self) -> None:
         # Members that left the fast path together need a moment to sign.
@@ -88,24 +94,24 @@ class RollCall:
             verdict = self._watch(deadline)
         else:
             verdict = self._verdict(deadline - meeting.elapsed)
-        if verdict is None and not self._store.claim(f"{self._roll}/judge", b""):
+        if verdict is None and not self._coordinator.claim(f"{self._roll}/judge", b""):
             verdict = self._verdict(_JUDGE_PATIENCE)
         while verdict is None:
             self._judge()
             verdict = self._verdict(_JUDGE_PATIENCE)
         error = None if verdict == _PASSED else self._error(json.loads(verdict))
         meeting.on_roll = False
-        if self._store.increment(f"{self._roll}/left") == len(self._members):
-            self._store.delete(self._roll)
+        if self._coordinator.increment(f"{self._roll}/left") == len(self._members):
+            self._coordinator.delete(self._roll)
         if error:
             raise error
 
     def _verdict(self, timeout: float) -> bytes | None:
-        return self._store.get(f"{self._roll}/verdict", timeout)
+        return self._coordinator.get(f"{self._roll}/verdict", timeout)
 
     def _absent(self, key: str, members: Iterable[int]) -> list[int]:
         """Who has not signed a roll. Nobody, if it has been decided or deleted."""
-        roll = self._store.read_all(_roll(key))
+        roll = self._coordinator.read_all(_roll(key))
         if not roll or "verdict" in roll:
             return []
         return [member for member in members if f"here/{member}" not in roll]
@@ -129,10 +135,10 @@ class RollCall:
         missing = self._missing()
         cause = f"timed out after {self._meeting.timeout:g} s"
         if not missing:
-            self._store.claim(f"{self._roll}/verdict", _PASSED)
-        elif fail(self._store, self._meeting.key, cause, missing, None, timed_out=True):
+            self._coordinator.claim(f"{self._roll}/verdict", _PASSED)
+        elif fail(self._coordinator, self._meeting.key, cause, missing, None, timed_out=True):
             report = _pack(self._locate(missing))
-            self._store.set(f"{self._roll}/report", json.dumps(report).encode())
+            self._coordinator.set(f"{self._roll}/report", json.dumps(report).encode())
 
     def _watch(self, deadline: float) -> bytes | None:
         meeting = self._meeting
@@ -163,8 +169,8 @@ class RollCall:
         missing = self._missing() if gone else []
         if not (deserters := [process for process in missing if process in gone]):
             return False
-        cause = f"cannot pass, because {_text.processes(deserters)} will never arrive"
-        fail(self._store, self._meeting.key, cause, missing, self._locate(missing))
+        cause = f"cannot pass, because {describe_processes(deserters)} will never arrive"
+        fail(self._coordinator, self._meeting.key, cause, missing, self._locate(missing))
         return True
 
     def _probe(self) -> dict[int, Whereabouts]:
@@ -192,7 +198,7 @@ class RollCall:
         cause = "can never pass, because processes at different barriers wait for each other"
         for key, missing in cycle.missing.items():
             places = _diagnosis.locate(waits[key]["family"], missing, statuses, {}, hosts)
-            fail(self._store, key, cause, missing, places)
+            fail(self._coordinator, key, cause, missing, places)
 
     def _first_time(self, topic: str) -> bool:
         first = topic not in self._logged
@@ -211,13 +217,15 @@ class RollCall:
     def _error(self, verdict: dict[str, Any]) -> BarrierError:
         report = verdict["report"]
         if report is None:
-            report = json.loads(self._store.get(f"{self._roll}/report", _JUDGE_PATIENCE) or "[]")
+            report = json.loads(
+                self._coordinator.get(f"{self._roll}/report", _JUDGE_PATIENCE) or "[]"
+            )
         missing, whereabouts = tuple(verdict["missing"]), _unpack(report)
         message = self._headline(verdict["cause"], len(missing))
         if late := self._index in missing:
             message = f"Process {self._index} arrived late, after the others gave up. {message}"
         if missing and not whereabouts:
-            message += f" Missing: {_text.processes(missing)}."
+            message += f" Missing: {describe_processes(missing)}."
         return (BarrierTimeout if verdict["timed_out"] else BarrierError)(
             message + _diagnosis.describe(whereabouts),
             name=self._meeting.channel.label,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from muster.barrier import _naming, _threads
 from muster.barrier._naming import Scope
 
-current: contextvars.ContextVar[Scope] = contextvars.ContextVar("muster_scope", default=())
+current_scope: contextvars.ContextVar[Scope] = contextvars.ContextVar("muster_scope", default=())
 
 
 @contextlib.contextmanager
@@ -19,15 +19,15 @@ def scope(name: str) -> Iterator[None]:
     through `contextvars.copy_context().run`, or by entering the same scopes itself.
     """
     _threads.note_use(threading.current_thread())
-    with at((*current.get(), _naming.checked("A scope", name))):
+    with scope_at((*current_scope.get(), _naming.checked("A scope", name))):
         yield
 
 
 @contextlib.contextmanager
-def at(path: Scope) -> Iterator[None]:
+def scope_at(path: Scope) -> Iterator[None]:
     """Enters a scope by its whole path, wherever the caller is."""
-    token = current.set(path)
+    token = current_scope.set(path)
     try:
         yield
     finally:
-        current.reset(token)
+        current_scope.reset(token)

@@ -23,7 +23,7 @@ class Background(threading.Thread):
         super().__init__(target=context.run, args=(target,), name=f"muster-{name}", daemon=True)
 
 
-def start(target: Callable[[], object], name: str) -> Background:
+def start_thread(target: Callable[[], object], name: str) -> Background:
     thread = Background(target, name)
     thread.start()
     return thread
@@ -39,7 +39,7 @@ def submit(task: Callable[[], None]) -> None:
     except IndexError:
         inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         inbox.put(task)
-        start(lambda: _serve(inbox), "wait")
+        start_thread(lambda: _serve(inbox), "wait")
 
 
 def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:

@@ -11,19 +11,19 @@ from absl import logging
 from muster.barrier import _naming, _process, _scope, _threads
 from muster.barrier._meeting import Meeting
 from muster.barrier._member import Member
-from muster.barrier._naming import Name, Site
-from muster.runtime import _checks
+from muster.barrier._naming import CallSite, Name
+from muster.runtime._internal import check_seconds
 
 
 def resolve(
     name: str | None, processes: Iterable[int] | None, stacklevel: int
-) -> tuple[Member, Name, Site]:
+) -> tuple[Member, Name, CallSite]:
     """Checks the arguments of the public function that calls this, and works out the name."""
     member = _process.member()
     site = _naming.call_site(stacklevel, depth=2)
     text = site.identity if name is None else _naming.checked("A barrier's name", name)
     members = _naming.members(processes, member.index, member.size)
-    return member, Name(_scope.current.get(), text, name is not None, members), site
+    return member, Name(_scope.current_scope.get(), text, name is not None, members), site
 
 
 def wait(
@@ -46,7 +46,7 @@ def wait(
         BarrierError: A member raised, exited, or is stuck at another barrier.
     """
     member, full_name, site = resolve(name, processes, stacklevel)
-    member.call(full_name, site, _checks.seconds("timeout", timeout), member.meet)
+    member.call(full_name, site, check_seconds("timeout", timeout), member.meet)
 
 
 class BarrierFuture(concurrent.futures.Future[None]):
@@ -90,7 +90,7 @@ def wait_async(
             logging.warning("An async wait failed: %s", meeting.error)
             context.run(future.set_exception, meeting.error)
 
-    seconds = _checks.seconds("timeout", timeout)
+    seconds = check_seconds("timeout", timeout)
     member.enter(full_name, site, seconds, member.meet, finish, blocking=False)
     return future
 

@@ -16,13 +16,14 @@ import time
 
 import jax
 import psutil
+from jax._src.lib import _jax as jaxlib
 from jax.experimental import multihost_utils
 
 from benchmarks import common
 from benchmarks.common import times
 from muster import barrier, checkpointing
 from muster.barrier._member import Member
-from muster.barrier._naming import Name, Site
+from muster.barrier._naming import CallSite, Name
 from muster.runtime import _jax, _rendezvous
 
 MEMORY_CAP = 6 << 30
@@ -131,9 +132,10 @@ def simulate(size):
     logging.disable()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     threading.Thread(target=enforce_cap, daemon=True).start()
-    name, site = Name((), "step", True, None), Site("", "benchmark")
+    name, site = Name((), "step", True, None), CallSite("", "benchmark")
     with _rendezvous.reserve("127.0.0.1") as address:
-        service, clients = _jax.simulate(address, size)
+        service = jaxlib.get_distributed_runtime_service(address, size)
+    clients = [jaxlib.get_distributed_runtime_client(address, i) for i in range(size)]
     pool = concurrent.futures.ThreadPoolExecutor(size)
     # The pool starts a thread only when it thinks that none is idle, and every member needs one.
     list(pool.map(threading.Barrier(size).wait, [60] * size))

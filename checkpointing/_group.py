@@ -9,10 +9,11 @@ from typing import Any
 import jax
 
 from muster import barrier
-from muster.barrier import _exchange, _process, _scope
-from muster.barrier._naming import Scope
+from muster.barrier import _internal as _barrier
+from muster.barrier._internal import Scope
 from muster.checkpointing._errors import CheckpointError, Permanent
-from muster.runtime import _jax, _text
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import describe_error, printable
 
 _MOST_CAUSES = 3
 
@@ -107,12 +108,12 @@ class BarrierGroup(Group):
 
     def __init__(self, scope: Scope, timeout: float, store_timeout: float) -> None:
         super().__init__(timeout, store_timeout)
-        self._scope, self._coordinator = scope, _jax.coordinator()
+        self._scope, self._coordinator = scope, _runtime.coordinator()
 
     @property
     def connected(self) -> bool:
         """After `jax.distributed.shutdown`, a barrier would take this process for the whole job."""
-        return self.size > 1 and _jax.coordinator() is self._coordinator
+        return self.size > 1 and _runtime.coordinator() is self._coordinator
 
     def check(self) -> None:
         super().check()
@@ -120,29 +121,29 @@ class BarrierGroup(Group):
             raise barrier.BarrierError("JAX's distributed runtime has been shut down.")
 
     def _vote(self, name: str, ballot: Any, timeout: float) -> list[tuple[int, Any]]:
-        with _scope.at(self._scope):
-            return _exchange.vote(ballot, name, timeout)
+        with _barrier.scope_at(self._scope):
+            return _barrier.vote(ballot, name, timeout)
 
     def _exchange(self, name: str, value: Any, timeout: float) -> list[Any]:
-        with _scope.at(self._scope):
-            return _exchange.gather_json(value, name, timeout)
+        with _barrier.scope_at(self._scope):
+            return _barrier.gather_json(value, name, timeout)
 
     def abandon(self, error: BaseException | None) -> None:
         super().abandon(error)
         if self.connected:
-            _process.abandon(self._scope, error)
+            _barrier.abandon_scope(self._scope, error)
 
 
 def cause(error: BaseException) -> str:
-    text = str(error) if isinstance(error, CheckpointError) else _text.exception(error)
-    return _text.printable(text[:4000])
+    text = str(error) if isinstance(error, CheckpointError) else describe_error(error)
+    return printable(text[:4000])
 
 
 def failure(problem: str, error: BaseException) -> CheckpointError:
     """The error to keep from a background thread."""
     if isinstance(error, CheckpointError):
         return error
-    wrapped = CheckpointError(f"{problem}: {_text.exception(error)}")
+    wrapped = CheckpointError(f"{problem}: {describe_error(error)}")
     wrapped.__cause__ = error
     return wrapped
 

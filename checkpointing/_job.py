@@ -13,7 +13,7 @@ import jax
 from absl import logging
 
 from muster import barrier
-from muster.barrier import _scope
+from muster.barrier import _internal as _barrier
 from muster.checkpointing import _directory, _options, _runs, _timeline, _transport
 from muster.checkpointing._catalog import Entry
 from muster.checkpointing._errors import CheckpointError
@@ -27,7 +27,7 @@ from muster.checkpointing._relay import RelayGroup
 from muster.checkpointing._sources import OwnSlots, Peer, Source
 from muster.checkpointing._transport import Reply
 from muster.checkpointing._worker import Worker
-from muster.runtime import _devices, _jax
+from muster.runtime import _internal as _runtime
 
 _LONGEST_STALL = 30.0
 
@@ -39,7 +39,7 @@ class Job:
         self.options = options
         self.index, self.size = jax.process_index(), jax.process_count()
         number = barrier.unique_name("muster.checkpointing").rpartition("-")[2]
-        outer, name = _scope.current.get(), f"muster.checkpointing {number}"
+        outer, name = _barrier.current_scope.get(), f"muster.checkpointing {number}"
         timeouts = options.timeout, options.timeout + has_store * options.persistent.timeout
         # Uploads have their own scope, so that one can end after a process has left the saves.
         self.saves = BarrierGroup((*outer, name), *timeouts)
@@ -93,9 +93,9 @@ class Job:
         return worker
 
     def _report(self, directory: pathlib.Path, sharers: list[int]) -> dict[str, Any]:
-        coordinator = _jax.coordinator()
+        coordinator = _runtime.coordinator()
         return {
-            "site": Site(_devices.slice_of(jax.local_devices()[0]), machine(), sharers[0]),
+            "site": Site(_runtime.slice_of(jax.local_devices()[0]), machine(), sharers[0]),
             "address": coordinator and _transport.route_to(coordinator.address.rpartition(":")[0]),
             "runs": _runs.report(directory, self.store, self.index, self.index == sharers[0]),
         }

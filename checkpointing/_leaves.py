@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from muster.barrier import _codec
+from muster.barrier import _internal as _barrier
 from muster.checkpointing import _shardings
-from muster.runtime import _placement, _text
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import describe_size, printable
 
 LARGEST_PROCESS_STATE = 16 << 20
 LARGEST_METADATA = 1 << 20
@@ -21,8 +22,8 @@ LARGEST_METADATA = 1 << 20
 Path = tuple[str | int, ...]
 Shape = tuple[int, ...]
 
-dtype_from = functools.lru_cache(maxsize=256)(_codec.dtype_from)
-dtype_name = functools.lru_cache(maxsize=256)(_codec.dtype_name)
+dtype_from = functools.lru_cache(maxsize=256)(_barrier.dtype_from)
+dtype_name = functools.lru_cache(maxsize=256)(_barrier.dtype_name)
 
 
 class Spec(NamedTuple):
@@ -80,7 +81,7 @@ def dotted(path: Path) -> str:
 
 
 def label(path: Path) -> str:
-    return _text.printable(dotted(path))
+    return printable(dotted(path))
 
 
 def identity(path: Path) -> tuple[str, ...]:
@@ -122,7 +123,7 @@ def spec_of(path: Path, leaf: Any, shardings: Shardings) -> Spec:
             "a Python scalar, a string or bytes. Convert it, or leave it out of the state."
         ) from None
     check_alive(path, leaf)
-    impl = str(jax.random.key_impl(leaf)) if _placement.is_key(leaf) else None
+    impl = str(jax.random.key_impl(leaf)) if _runtime.is_key(leaf) else None
     data = jax.random.key_data(leaf) if impl else leaf
     weak = bool(getattr(data, "weak_type", False))
     return Spec("jax", dtype_name(data.dtype), data.shape, impl, weak, shardings.number(leaf))
@@ -175,8 +176,8 @@ def encode_extra(what: str, value: Any, limit: int) -> list[Any] | None:
         raise TypeError(f"{what} must be a JSON value or bytes: {error}.") from None
     if len(content) > limit:
         raise ValueError(
-            f"{what} takes {_text.size(len(content))}, over the limit of {_text.size(limit)}. "
-            "Put large values in the state, as NumPy arrays."
+            f"{what} takes {describe_size(len(content))}, over the limit of "
+            f"{describe_size(limit)}. Put large values in the state, as NumPy arrays."
         )
     if isinstance(content, bytes):
         return encode_value(content)

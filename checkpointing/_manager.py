@@ -13,8 +13,8 @@ from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._restore import Restored
 from muster.checkpointing._saver import Saver
 from muster.checkpointing._stats import SaveStats
-from muster.runtime import _checks, _spare
-from muster.runtime._bootstrap import Point
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import Point, check_integer
 
 _LARGEST_STEP = 2**63 - 1
 
@@ -51,7 +51,7 @@ class CheckpointManager:
     ) -> None:
         options = CheckpointManagerOptions() if options is None else options
         _options.expect("options", options, CheckpointManagerOptions)
-        _spare.reach(Point.MANAGER)
+        _runtime.hold_spare_at(Point.MANAGER)
         job = self._job = Job(options, persistent_directory is not None)
         try:
             store, directory = None, _directory.normalise(local_directory)
@@ -117,7 +117,7 @@ class CheckpointManager:
         if saved and not self._job.options.enable_async_checkpointing:
             saver.settle(uploads=True)
             saver.raise_error()
-        _spare.invite()
+        _runtime.invite_spare()
         return saved
 
     def restore(
@@ -233,7 +233,7 @@ class CheckpointManager:
 
     def _step(self, step: int) -> int:
         self._check_open()
-        step = _checks.integer("step", step, 0)
+        step = check_integer("step", step, 0)
         if step > _LARGEST_STEP:
             raise ValueError(f"step must be below 2**63, but is {step}.")
         return step

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from muster.runtime import _checks
+from muster.runtime._internal import check_integer, check_seconds
 
 ShouldSave = Callable[[int, int | None], bool]
 
@@ -17,7 +17,7 @@ def _clean(options: object, check: Callable[[str, Any], Any], *names: str) -> No
 
 
 def _count(name: str, value: Any) -> int:
-    return _checks.integer(name, value, 1)
+    return check_integer(name, value, 1)
 
 
 def _optional_count(name: str, value: Any) -> int | None:
@@ -96,7 +96,7 @@ class PersistentCheckpointOptions:
     def __post_init__(self) -> None:
         _clean(self, _count, "save_interval_steps")
         _clean(self, _optional_count, "max_to_keep", "keep_period")
-        _clean(self, _checks.seconds, "timeout")
+        _clean(self, check_seconds, "timeout")
         _check_function(self.should_save_fn)
         name = self.item_name
         if (
@@ -134,7 +134,7 @@ class CheckpointManagerOptions:
     timeout: float = 300
 
     def __post_init__(self) -> None:
-        _clean(self, _checks.seconds, "timeout")
+        _clean(self, check_seconds, "timeout")
         expect("local", self.local, LocalCheckpointOptions)
         expect("persistent", self.persistent, PersistentCheckpointOptions)
 

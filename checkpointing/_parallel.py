@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from muster.barrier import _threads
+from muster.barrier import _internal as _barrier
 from muster.checkpointing._errors import CheckpointError, Damage
 
 _MOST_STREAMS = 8
@@ -34,7 +34,7 @@ def in_parallel(work: Callable[[T], object], items: Sequence[T]) -> None:
     try:
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
             for _ in items[1:_MOST_STREAMS]:
-                threads.append(_threads.start(drain, "read"))
+                threads.append(_barrier.start_thread(drain, "read"))
         drain()
     finally:
         queue.clear()

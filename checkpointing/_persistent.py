@@ -19,7 +19,7 @@ from muster.checkpointing._run_record import RunRecord
 from muster.checkpointing._steps import Step
 from muster.checkpointing._stored_step import Staged, StoredStep
 from muster.checkpointing._timeline import Save, Timeline
-from muster.runtime import _text
+from muster.runtime._internal import printable
 
 
 class PersistentTier:
@@ -154,7 +154,7 @@ class PersistentTier:
                 "This run goes on from an earlier step, which abandons the steps %s in %s. They "
                 "are kept, but never restored. Read one with `muster export --abandoned`, or "
                 "remove them with `muster clean --abandoned`.",
-                *(lost, _text.printable(self.root)),
+                *(lost, printable(self.root)),
             )
 
     def stage(self, save: Save) -> Staged | None:

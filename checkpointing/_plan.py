@@ -11,7 +11,7 @@ from muster.checkpointing import _layout, _leaves, _placement, _records
 from muster.checkpointing._layout import Layout, Leaf, Piece
 from muster.checkpointing._leaves import Path, Spec
 from muster.checkpointing._placement import Replicas, Site
-from muster.runtime import _jax
+from muster.runtime import _internal as _runtime
 
 
 class Copy(NamedTuple):
@@ -25,7 +25,7 @@ class Copy(NamedTuple):
 
 def signature(leaves: list[Any]) -> list[Any]:
     """Equal for two states exactly if one plan serves both. It runs at every save: keep it fast."""
-    return [(x.aval, x.sharding) if type(x) is _jax.PlainArray else _token(x) for x in leaves]
+    return [(x.aval, x.sharding) if type(x) is _runtime.PlainArray else _token(x) for x in leaves]
 
 
 def _token(leaf: Any) -> Any:

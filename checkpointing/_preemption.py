@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.experimental import multihost_utils
 
-from muster.runtime import _jax
+from muster.runtime import _internal as _runtime
 
 
 class _Poller:
@@ -40,11 +40,11 @@ class Watch:
         self._latest: int | None = None
         self._notices = _poller.notices
         self._signalled = self._closed = False
-        self._alone = _jax.coordinator() is None
+        self._alone = _runtime.coordinator() is None
         self._previous: Any = None
         # JAX installs its handler in C, where `signal` cannot see it. This holds a `sigaction`.
         self._previous_action = ctypes.create_string_buffer(256)
-        if _in_main_thread() and (self._alone or _jax.has_preemption_service()):
+        if _in_main_thread() and (self._alone or _runtime.has_preemption_service()):
             _libc.sigaction(signal.SIGTERM, None, self._previous_action)
             self._previous = signal.signal(signal.SIGTERM, self._on_signal) or signal.SIG_DFL
 
@@ -68,14 +68,14 @@ class Watch:
     @property
     def signalled(self) -> bool:
         """Whether any process is known to have got a SIGTERM."""
-        with contextlib.suppress(_jax.ServiceError):
-            return self._signalled or _jax.preemption_noticed()
+        with contextlib.suppress(_runtime.ServiceError):
+            return self._signalled or _runtime.preemption_noticed()
         return False
 
     def reached(self, step: int) -> bool:
         """All calls for one step get the same answer."""
         if self.step is None and step != self._latest:
-            if _jax.has_preemption_service():
+            if _runtime.has_preemption_service():
                 _poller.poll(step)
             noticed = (self._alone and self._signalled) or _poller.notices > self._notices
             self._latest, self.step = step, step if noticed else None
@@ -114,7 +114,9 @@ def _in_child() -> None:
     """A data loader's worker must end on SIGTERM, which nothing in it would act on."""
     while watch := _installed():
         signal.signal(signal.SIGTERM, watch._previous)
-    if _jax.has_preemption_service():  # This replaces JAX's handler by the one that Python knows.
+    if (
+        _runtime.has_preemption_service()
+    ):  # This replaces JAX's handler by the one that Python knows.
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
     _after_fork()
 

@@ -13,7 +13,7 @@ from muster.checkpointing._errors import Damage, Unreachable
 from muster.checkpointing._layout import Bytes, Layout, Piece
 from muster.checkpointing._sources import Source
 from muster.checkpointing._timeline import Save
-from muster.runtime import _text
+from muster.runtime._internal import printable
 
 _BATCH_BYTES = 8 << 20  # Small enough to be checksummed while it is still in the cache.
 _BATCH_PIECES = 4096
@@ -124,7 +124,7 @@ class Reader:
                 problems.append(error)
             except Damage as error:
                 problems.append(error)
-            self._warn(_text.printable(problems[-1]))
+            self._warn(printable(problems[-1]))
         if not problems:
             raise Damage(f"no host has {what}")
         proven = all(isinstance(problem, Damage) for problem in problems)

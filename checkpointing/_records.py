@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from muster.checkpointing._errors import CheckpointError, Damage
-from muster.runtime import _text
+from muster.runtime._internal import describe_error, describe_size
 
 FORMAT = 1
 LARGEST = 256 << 20
@@ -32,15 +32,15 @@ def encode(fields: dict[str, Any], **encoded: bytes) -> bytes:
     body = dumps({"format": FORMAT, **fields})[:-1] + extra + b"}"
     if len(body) > LARGEST - 64:
         raise CheckpointError(
-            f"A manifest would take {_text.size(len(body))}, over the limit of "
-            f"{_text.size(LARGEST)}. Save large text or bytes as NumPy arrays."
+            f"A manifest would take {describe_size(len(body))}, over the limit of "
+            f"{describe_size(LARGEST)}. Save large text or bytes as NumPy arrays."
         )
     return b'{"xxh3":"%s","record":%s}' % (checksum(body).encode(), body)
 
 
 def check_size(size: int, where: str) -> None:
     if not 0 <= size <= LARGEST:
-        raise Damage(f"{where} claims {size} bytes, over the limit of {_text.size(LARGEST)}")
+        raise Damage(f"{where} claims {size} bytes, over the limit of {describe_size(LARGEST)}")
 
 
 def decode(data: bytes, where: str) -> dict[str, Any]:
@@ -66,4 +66,4 @@ def parsing(where: str) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise Damage(f"{where} is malformed ({_text.exception(error)})") from error
+        raise Damage(f"{where} is malformed ({describe_error(error)})") from error

@@ -13,7 +13,7 @@ from muster.checkpointing._job import Job
 from muster.checkpointing._saver import Saver
 from muster.checkpointing._upload import Upload
 from muster.checkpointing._worker import Task
-from muster.runtime import _jax
+from muster.runtime import _internal as _runtime
 
 
 class Rescue:
@@ -25,15 +25,15 @@ class Rescue:
 
     def announce(self, error: BaseException | None) -> None:
         """Ends the saves on every process, and tells them to stay for the rescue."""
-        with contextlib.suppress(_jax.ServiceError):
-            if self._job.store and self._job.saves.connected and (store := _jax.coordinator()):
+        with contextlib.suppress(_runtime.ServiceError):
+            if self._job.store and self._job.saves.connected and (store := _runtime.coordinator()):
                 store.set(self._key, b"")
         self._job.saves.abandon(error)
 
     @property
     def announced(self) -> bool:
-        with contextlib.suppress(_jax.ServiceError):
-            if self._job.saves.connected and (store := _jax.coordinator()):
+        with contextlib.suppress(_runtime.ServiceError):
+            if self._job.saves.connected and (store := _runtime.coordinator()):
                 return store.get(self._key, 0) is not None
         return self._task.started
 

@@ -14,7 +14,7 @@ from muster.checkpointing._errors import CheckpointError, Damage
 from muster.checkpointing._foreign import ForeignStep
 from muster.checkpointing._job import Job
 from muster.checkpointing._targets import Assembly, Mismatch
-from muster.runtime import _text
+from muster.runtime._internal import printable
 
 NOTHING_LEFT = (
     "This run has committed checkpoints, but none can be recovered. Bring back the missing "
@@ -79,7 +79,7 @@ def restore(
             job.hang_up()
     if step is None and not catalog.has_traces:
         return None
-    reasons += map(_text.printable, catalog.damage)
+    reasons += map(printable, catalog.damage)
     details = "".join(f"\n  {reason}" for reason in reasons[:_MOST_REASONS])
     if step is not None:
         steps = sorted({entry.save.step for entry in catalog.live if entry.recoverable})

@@ -12,7 +12,7 @@ from muster.checkpointing._errors import CheckpointError
 from muster.checkpointing._group import Group
 from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._timeline import Timeline
-from muster.runtime import _text
+from muster.runtime._internal import describe_size, printable
 
 
 class Report(TypedDict):
@@ -55,7 +55,7 @@ def choose(
     if how == "lost":
         raise CheckpointError(
             f"The local directories hold steps of the run {run}, whose persistent directory was "
-            f"{_text.printable(store.root)}, but that run is no longer there. Nothing was changed."
+            f"{printable(store.root)}, but that run is no longer there. Nothing was changed."
             "\n  If the directory is not mounted, mount it."
             "\n  To go on from the local steps, pass PersistentCheckpointOptions(recreate=True)."
             "\n  To start afresh, use a new persistent directory, or run "
@@ -93,8 +93,8 @@ def _local_run(reports: list[Report]) -> str | None:
 
 def deal_with_others(directory: pathlib.Path, own: str, remove: bool) -> None:
     for run in set(_directory.runs(directory)) - {own}:
-        path = _text.printable(_directory.run_path(directory, run))
-        size = _text.size(_directory.run_size(directory, run))
+        path = printable(_directory.run_path(directory, run))
+        size = describe_size(_directory.run_size(directory, run))
         if remove:
             logging.warning("Removing another run's files at %s (%s).", path, size)
             _directory.remove_run(directory, run)

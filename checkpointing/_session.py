@@ -20,7 +20,7 @@ from muster.checkpointing._preemption import Watch
 from muster.checkpointing._rescue import Rescue
 from muster.checkpointing._saver import Saver
 from muster.checkpointing._worker import Task
-from muster.runtime import _jax
+from muster.runtime import _internal as _runtime
 
 _GRACE = 2.0  # Seconds that a save in flight gets after an exception.
 _LAST_UPLOAD = "Cannot make the newest step persistent"
@@ -243,7 +243,7 @@ def _finish_with_multiprocessing(pid: int) -> None:
 
 def _in_child() -> None:
     if _sessions:
-        _jax.skip_teardown()
+        _runtime.skip_teardown()
 
 
 os.register_at_fork(after_in_child=_in_child)

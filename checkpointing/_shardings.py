@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from muster.runtime import _jax
+from muster.runtime import _internal as _runtime
 
 Description = dict[str, Any] | None
 
@@ -21,7 +21,7 @@ def describe(sharding: jax.sharding.Sharding, committed: bool) -> Description:
     if not sharding.device_set <= position.keys():
         return None
     memory = sharding.memory_kind if sharding.memory_kind != pool[0].default_memory().kind else None
-    if _jax.is_single_device_sharding(sharding):
+    if _runtime.is_single_device_sharding(sharding):
         (device,) = sharding.device_set
         return {"device": position[device], "committed": committed, "memory": memory}
     if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):
@@ -53,7 +53,7 @@ def rebuild(description: Description) -> jax.sharding.Sharding:
         if description["device"] >= jax.local_device_count():
             raise ValueError(f"this process has no device {description['device']}")
         device = jax.local_devices()[description["device"]]
-        return _jax.single_device_sharding(device, memory_kind=description["memory"])
+        return _runtime.single_device_sharding(device, memory_kind=description["memory"])
     pool = jax.local_devices() if description["local"] else jax.devices()
     if len(pool) != description["pool"]:
         raise ValueError(f"it is for {description['pool']} devices, and there are {len(pool)}")

@@ -10,7 +10,7 @@ import numpy as np
 from muster.checkpointing import _leaves, _records
 from muster.checkpointing._plan import Plan
 from muster.checkpointing._slot import DataFile
-from muster.runtime import _jax
+from muster.runtime import _internal as _runtime
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def staging_memory(device: Any) -> jax.sharding.Sharding | None:
 
 def pinned_memory(device: Any) -> jax.sharding.Sharding | None:
     if any(memory.kind == "pinned_host" for memory in device.addressable_memories()):
-        return _jax.single_device_sharding(device, memory_kind="pinned_host")
+        return _runtime.single_device_sharding(device, memory_kind="pinned_host")
     return None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 from absl import logging
 
-from muster.runtime import _text
+from muster.runtime._internal import describe_error
 
 EVENT = "/muster/checkpointing"
 
@@ -57,4 +57,4 @@ def phase(stats: SaveStats, name: str) -> Iterator[None]:
         jax.monitoring.record_event_duration_secs(f"{EVENT}/{name}", seconds, step=stats.step)
     except Exception as error:
         message = "Ignoring an error from a jax.monitoring listener: %s"
-        logging.log_every_n_seconds(logging.WARNING, message, 60, _text.exception(error))
+        logging.log_every_n_seconds(logging.WARNING, message, 60, describe_error(error))

@@ -8,7 +8,7 @@ from muster.checkpointing import _audit, _catalog
 from muster.checkpointing._catalog import Catalog
 from muster.checkpointing._group import Group
 from muster.checkpointing._job import Job
-from muster.runtime import _text
+from muster.runtime._internal import printable
 
 
 def survey(job: Job, group: Group, verify: bool = False, as_owner: bool = False) -> Catalog:
@@ -22,7 +22,7 @@ def survey(job: Job, group: Group, verify: bool = False, as_owner: bool = False)
         )
         listing = job.store.listing(as_owner) if job.store and job.index == 0 else None
         for found in problems + (listing["damage"] if listing else []):
-            logging.warning("%s.", _text.printable(found))
+            logging.warning("%s.", printable(found))
         return inventory, listing
 
     reports = group.gather("survey", problem, report, group.store_timeout)

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Sharding
 from muster.checkpointing import _layout, _leaves, _shardings
 from muster.checkpointing._layout import Box, Bytes
 from muster.checkpointing._leaves import Path, Spec
-from muster.runtime import _jax, _placement
+from muster.runtime import _internal as _runtime
 
 _MOST_NAMED = 5
 
@@ -122,7 +122,7 @@ def _recipe(saved: Saved, target: Any) -> _Recipe:
         raise Mismatch(f"{_leaves.label(saved.path)} does not fit its sharding: {error}") from None
     indices = sharding.addressable_devices_indices_map(spec.shape)
     devices, boxes = list(indices), [_layout.box_of(i or (), spec.shape) for i in indices.values()]
-    assemble = _jax.assembler(
+    assemble = _runtime.assembler(
         spec.shape, _leaves.dtype_from(spec.dtype), spec.weak, sharding, committed
     )
 
@@ -143,7 +143,7 @@ def _placement_for(saved: Saved, target: Any) -> tuple[Sharding, bool]:
             sharding = _shardings.rebuild(saved.sharding)
         except ValueError as error:
             if saved.spec.shape == ():  # Such as a step count, whose target is still a Python 0.
-                return _jax.single_device_sharding(jax.local_devices()[0]), False
+                return _runtime.single_device_sharding(jax.local_devices()[0]), False
             raise Mismatch(
                 f"the target gives no sharding for {_leaves.label(saved.path)}, and the saved one "
                 f"cannot be rebuilt: {error}. Give the target a sharding."
@@ -153,7 +153,7 @@ def _placement_for(saved: Saved, target: Any) -> tuple[Sharding, bool]:
             f"{_leaves.label(saved.path)} differed between processes, but the target is one "
             "array across them. Give it a host-local target."
         )
-    return sharding, committed or not _jax.is_single_device_sharding(sharding)
+    return sharding, committed or not _runtime.is_single_device_sharding(sharding)
 
 
 def _names(paths: list[Any]) -> str:
@@ -179,7 +179,7 @@ def _spec_of(path: Path, target: Any) -> Spec:
             f"the target has a {type(target).__name__} at {_leaves.label(path)}. "
             "A leaf must be an array, a jax.ShapeDtypeStruct or a Python value."
         )
-    if not isinstance(target.dtype, np.dtype) and _placement.is_key(target):
+    if not isinstance(target.dtype, np.dtype) and _runtime.is_key(target):
         impl, raw = _key_layout(target.dtype)
         return Spec("jax", "uint32", (*target.shape, *raw), impl)
     return Spec("jax", _leaves.dtype_name(target.dtype), tuple(target.shape))

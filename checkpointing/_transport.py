@@ -18,10 +18,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from muster.barrier import _threads
+from muster.barrier import _internal as _barrier
 from muster.checkpointing import _records
 from muster.checkpointing._errors import Damage, Unreachable
-from muster.runtime import _text
+from muster.runtime._internal import describe_error
 
 LARGEST_MESSAGE = 1 << 20
 MOST_STRANGERS = 256  # Connections that have yet to prove themselves. The oldest makes way.
@@ -121,7 +121,7 @@ class Server:
         self._strangers: dict[socket.socket, _Stranger] = {}
         self._admitted: set[socket.socket] = set()
         self._selector = selectors.DefaultSelector()
-        self._thread = _threads.start(self._admit, "server")
+        self._thread = _barrier.start_thread(self._admit, "server")
 
     def _admit(self) -> None:
         """Does all handshakes on one thread, so that a stranger costs only a descriptor."""
@@ -192,7 +192,7 @@ class Server:
         try:
             _configure(connection, socket.SO_SNDTIMEO, self._stall)
             connection.sendall(_proof(self._secret, b"server", nonces))
-            _threads.start(lambda: self._serve(connection), "transfer")
+            _barrier.start_thread(lambda: self._serve(connection), "transfer")
         except OSError:
             self._dismiss(connection)
         except RuntimeError:  # Python 3.12 starts no thread while it exits, so this one serves.
@@ -300,7 +300,7 @@ class Client:
             except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
                 # A kept connection may have gone stale, or a crowd may have pushed ours out.
                 if attempt == _ATTEMPTS:
-                    raise Unreachable(f"{self._who} failed: {_text.exception(error)}") from error
+                    raise Unreachable(f"{self._who} failed: {describe_error(error)}") from error
         if "error" in reply:
             raise (Damage if reply["damage"] else Unreachable)(f"{reply['error']}, on {self._who}")
         return f"{reply['name']}, on {self._who},"

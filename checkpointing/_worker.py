@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from muster.barrier import _threads
+from muster.barrier import _internal as _barrier
 from muster.checkpointing._errors import CheckpointError
 
 _POLL = 0.2  # A signal that lands just before a lock blocks is only seen at the next wake-up.
@@ -22,7 +22,7 @@ class Worker:
     def __init__(self, name: str) -> None:
         self.inbox: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self.ended = False  # Not `Thread.is_alive`, which Ctrl-C can turn false for good.
-        _threads.start(self._serve, name)
+        _barrier.start_thread(self._serve, name)
 
     def _serve(self) -> None:
         while task := self.inbox.get():

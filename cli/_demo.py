@@ -16,8 +16,8 @@ import typer
 
 from muster import testing
 from muster.cli import _terminal
-from muster.runtime import _spawn, _text
-from muster.runtime._bootstrap import Point
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import Point, describe_size
 
 PROCESSES, VICTIM = 4, 2
 _TRAINER = pathlib.Path(__file__).with_name("_trainer.py")
@@ -45,7 +45,7 @@ class Attempt:
         arguments = [str(_TRAINER), "--text", str(root.parent / "text"), "--steps", str(steps)]
         arguments += ["--local", str(root / "host-{process}"), "--weights", str(root / "weights")]
         arguments += ["--persistent", str(root / "persistent")]
-        self.job = _spawn.LocalJob(
+        self.job = _runtime.LocalJob(
             arguments, PROCESSES, self._on_line, _ENVIRONMENT, held_at=Point.MANAGER
         )
 
@@ -68,7 +68,7 @@ class Attempt:
         with self._progress, self.job:
             self.job.release()
             failure = self.job.wait()
-        if failure != (_spawn.Failure(VICTIM, -signal.SIGKILL) if self._kill_at else None):
+        if failure != (_runtime.Failure(VICTIM, -signal.SIGKILL) if self._kill_at else None):
             for line in self._log:
                 _terminal.say(line, stderr=True)
             cause = failure or "it was never killed"
@@ -112,7 +112,9 @@ def demo(
     with tempfile.TemporaryDirectory(prefix="muster-demo-") as name:
         root = pathlib.Path(name)
         (root / "text").write_bytes(corpus)
-        _terminal.say(f"Training on {_text.size(len(corpus))} of text, on {PROCESSES} processes.")
+        _terminal.say(
+            f"Training on {describe_size(len(corpus))} of text, on {PROCESSES} processes."
+        )
         reference = Attempt(root / "reference", steps, "Uninterrupted run")
         reference.train()
         after = Attempt(root / "faulty", steps, "Restarted run")
@@ -135,7 +137,7 @@ def demo(
     if weights[0] != weights[1]:
         _terminal.say("The final weights DIFFER from those of the uninterrupted run.")
         raise typer.Exit(1)
-    size = _text.size(len(weights[0]))
+    size = describe_size(len(weights[0]))
     _terminal.say(f"Identical weights: all {size} match the uninterrupted run, bit for bit.")
 
 
@@ -166,7 +168,7 @@ def _print_recovery(before: Attempt, after: Attempt) -> None:
     tiers = ["local", "peer", "persistent"]
     _terminal.print_table(
         ["process", *(f"from {tier}" for tier in tiers)],
-        [(e["process"], *(_text.size(e["sources"][tier]) for tier in tiers)) for e in restores],
+        [(e["process"], *(describe_size(e["sources"][tier]) for tier in tiers)) for e in restores],
     )
     marks = [before.killed, after.began, after.all_reached("restored"), after.all_reached("step")]
     spans = zip(("end the job", "restore", "take a step"), itertools.pairwise(marks), strict=True)

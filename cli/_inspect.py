@@ -12,7 +12,7 @@ from muster.checkpointing._archive import Gone, Run
 from muster.checkpointing._catalog import Entry
 from muster.checkpointing._targets import Saved
 from muster.cli import _terminal
-from muster.runtime import _text
+from muster.runtime._internal import describe_size
 
 Directories = Annotated[
     list[str],
@@ -100,7 +100,7 @@ def ls(
                 (
                     *(row["step"], row["status"], ", ".join(row["tiers"])),
                     *(
-                        _text.size(row[k]) if row[k] else None
+                        describe_size(row[k]) if row[k] else None
                         for k in ("local_bytes", "persistent_bytes")
                     ),
                     row["hosts_to_spare"],
@@ -141,7 +141,7 @@ def _print_tree(leaves: dict[int, Saved], as_json: bool) -> None:
     if as_json:
         keys = ("leaf", "dtype", "shape", "bytes")
         return _terminal.print_json([dict(zip(keys, row, strict=True)) for row in rows])
-    sized = [(*row[:3], _text.size(row[3]) if row[3] else None) for row in rows]
+    sized = [(*row[:3], describe_size(row[3]) if row[3] else None) for row in rows]
     _terminal.print_table(["leaf", "dtype", "shape", "size"], sized)
 
 

@@ -12,7 +12,7 @@ from muster.checkpointing._errors import Damage
 from muster.checkpointing._run_record import NAME as RUN_RECORD
 from muster.cli import _inspect, _terminal
 from muster.cli._inspect import Abandoned, AsJson, Directories, RunId
-from muster.runtime import _text
+from muster.runtime._internal import describe_size
 
 
 def export(
@@ -108,7 +108,7 @@ def _clean_steps(directory: str, names: list[str], everything: bool, as_json: bo
     if as_json:
         keys = ("step", "path", "bytes", "status")
         return _terminal.print_json([dict(zip(keys, row, strict=True)) for row in rows])
-    sized = [(*row[:2], _text.size(row[2]), row[3]) for row in rows]
+    sized = [(*row[:2], describe_size(row[2]), row[3]) for row in rows]
     _terminal.print_table(["step", "path", "size", "status"], sized)
 
 
@@ -136,5 +136,5 @@ def _clean_runs(directory: str, names: list[str], as_json: bool) -> None:
         )
     else:
         _terminal.print_table(
-            ["run", "size", "status"], [(r, _text.size(n), s) for r, n, s in rows]
+            ["run", "size", "status"], [(r, describe_size(n), s) for r, n, s in rows]
         )

@@ -8,7 +8,7 @@ import rich.console
 import rich.progress
 import rich.table
 
-from muster.runtime import _text
+from muster.runtime._internal import printable
 
 
 class UsageError(Exception):
@@ -24,7 +24,7 @@ def console(stderr: bool = False) -> rich.console.Console:
 
 
 def say(text: object, stderr: bool = False) -> None:
-    console(stderr).print(_text.printable(text), soft_wrap=True)
+    console(stderr).print(printable(text), soft_wrap=True)
 
 
 def print_json(value: Any) -> None:
@@ -36,7 +36,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
-        table.add_row(*("-" if cell is None else _text.printable(cell) for cell in row))
+        table.add_row(*("-" if cell is None else printable(cell) for cell in row))
     console().print(table)
 
 

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 
-def integer(what: str, value: Any, minimum: int | None = None) -> int:
+def check_integer(what: str, value: Any, minimum: int | None = None) -> int:
     """Accepts Python, NumPy and JAX integers, but no bool and no float."""
     try:
         if isinstance(value, bool):
@@ -20,7 +20,7 @@ def integer(what: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
-def seconds(what: str, value: Any) -> float:
+def check_seconds(what: str, value: Any) -> float:
     if type(value) not in (int, float) and (type(value) is bool or not isinstance(value, Real)):
         raise TypeError(f"{what} must be a number of seconds, but is {value!r}.")
     number = float(value)

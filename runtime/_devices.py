@@ -36,7 +36,7 @@ def _start_back_end(timeout: float | None) -> tuple[list[Any], float | None]:
     """The job's devices, and what is left of the timeout. Starting waits for drivers and peers."""
     if timeout is None:
         return jax.devices(), None
-    limit, start = _checks.seconds("timeout", timeout), time.monotonic()
+    limit, start = _checks.check_seconds("timeout", timeout), time.monotonic()
     found: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
 
     def find() -> None:
@@ -67,8 +67,8 @@ def wait_for_slices(
     Raises:
         TimeoutError: Names the devices that are not ready, even if a probe hangs.
     """
-    slice_count = _checks.integer("slice_count", slice_count, 1)
-    poll_interval = _checks.seconds("poll_interval", poll_interval)
+    slice_count = _checks.check_integer("slice_count", slice_count, 1)
+    poll_interval = _checks.check_seconds("poll_interval", poll_interval)
     devices, left = _start_back_end(timeout)
     slices = {slice_of(device) for device in devices}
     if slice_count > len(slices):

@@ -24,16 +24,11 @@ def process_index() -> int:
     return coordinator.service_id
 
 
-def process_count() -> int:
-    coordinator = _jax.coordinator()
-    return 1 if coordinator is None else coordinator.size
-
-
-def publish(coordinator: _jax.Coordinator, index: int) -> None:
+def publish_id(coordinator: _jax.Coordinator, index: int) -> None:
     coordinator.set(f"{_DIRECTORY}/{index}", b"%d" % coordinator.service_id)
 
 
-def look_up(
+def look_up_ids(
     coordinator: _jax.Coordinator, indices: Iterable[int], timeout: float
 ) -> dict[int, int]:
     """The service ids of `indices`. No other process need have published its own."""
@@ -45,7 +40,7 @@ def look_up(
     }
     if missing := [i for i, value in found.items() if value is None]:
         raise TimeoutError(
-            f"No service id came from {_text.processes(missing)} within {timeout:g} s. "
+            f"No service id came from {_text.describe_processes(missing)} within {timeout:g} s. "
             "Call initialize_runtime_to_distributed_ids() on every process."
         )
     return {i: int(value) for i, value in found.items() if value is not None}
@@ -57,9 +52,9 @@ def initialize_runtime_to_distributed_ids(timeout: float = 300) -> dict[int, int
     The two can differ on TPU. Every process must call this. Muster's barriers do not need it:
     they look up the ids of their own members.
     """
-    timeout = _checks.seconds("timeout", timeout)
+    timeout = _checks.check_seconds("timeout", timeout)
     coordinator = _jax.coordinator()
     if coordinator is None:
         return {0: 0}
-    publish(coordinator, process_index())
-    return look_up(coordinator, range(coordinator.size), timeout)
+    publish_id(coordinator, process_index())
+    return look_up_ids(coordinator, range(coordinator.size), timeout)

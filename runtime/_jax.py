@@ -11,7 +11,6 @@ from typing import Any
 import jax
 from jax._src import api, array, cloud_tpu_init, core, distributed, xla_bridge
 from jax._src.interpreters import pxla
-from jax._src.lib import _jax
 
 ServiceError = jax.errors.JaxRuntimeError
 PlainArray: Any = array.ArrayImpl  # Testing for it is far faster than `isinstance(x, jax.Array)`.
@@ -152,9 +151,3 @@ def assembler(
     aval = core.ShapedArray(shape, dtype, weak_type=weak_type)
     aval = core.update_aval_with_sharding(aval, sharding)
     return functools.partial(pxla.batched_device_put, aval, sharding, committed=committed)
-
-
-def simulate(address: str, size: int) -> tuple[Any, list[Any]]:
-    """A real service and `size` unconnected clients in this process, to test at scale."""
-    service = _jax.get_distributed_runtime_service(address, size)
-    return service, [_jax.get_distributed_runtime_client(address, i) for i in range(size)]

@@ -4,22 +4,32 @@
 nothing here has an effect.
 """
 
+import enum
 import sys
+from typing import Any
 
 import jax
 
-from muster.runtime import _bootstrap, _jax
-from muster.runtime._bootstrap import Point
+from muster.runtime import _jax
 
 _initialised_before_back_end = False
 
 
-def _launcher() -> _bootstrap.Launcher | None:
-    module = sys.modules.get(_bootstrap.MODULE)
+class Point(enum.IntEnum):
+    """Where a spare can be held, in the order in which a script gets there."""
+
+    IMPORTS = 1
+    INITIALIZE = 2
+    MANAGER = 3
+
+
+def _launcher() -> Any:
+    """The link to the supervisor, if that has started this process."""
+    module = sys.modules.get("_muster_bootstrap")
     return module.launcher if module else None
 
 
-def reach(point: Point) -> None:
+def hold_spare_at(point: Point) -> None:
     """In a spare that may go no further, this blocks until the job before it has ended."""
     global _initialised_before_back_end
     if point is Point.INITIALIZE and not _jax.backend_started():
@@ -28,7 +38,7 @@ def reach(point: Point) -> None:
         launcher.reach(point)
 
 
-def invite() -> None:
+def invite_spare() -> None:
     """Says that the job is under way, and how far a spare can run without taking its devices."""
     if (launcher := _launcher()) and not launcher.invited:
         if jax.default_backend() == "cpu":

@@ -11,7 +11,7 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def exception(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
@@ -21,7 +21,7 @@ def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:
     return [(run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs)]
 
 
-def processes(indices: Iterable[int]) -> str:
+def describe_processes(indices: Iterable[int]) -> str:
     """'process 3' or 'processes 0-5, 9', short however many there are."""
     indices = list(indices)
     words = [f"{a}" if a == b else f"{a}-{b}" for a, b in spans(indices)]
@@ -30,7 +30,7 @@ def processes(indices: Iterable[int]) -> str:
     return f"{'process' if len(indices) == 1 else 'processes'} {', '.join(words)}"
 
 
-def size(count: float) -> str:
+def describe_size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

@@ -12,7 +12,7 @@ import jax
 
 from muster.checkpointing import _directory, _stats
 from muster.checkpointing._local import LocalTier
-from muster.runtime import _checks
+from muster.runtime._internal import check_integer, check_seconds
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class Fault:
 
     def __post_init__(self) -> None:
         for name in ("process", "step"):
-            object.__setattr__(self, name, _checks.integer(name, getattr(self, name), 0))
+            object.__setattr__(self, name, check_integer(name, getattr(self, name), 0))
         if self.after not in _stats.PHASES:
             raise ValueError(f"after must be one of {_stats.PHASES}, but is {self.after!r}.")
 
@@ -50,7 +50,7 @@ class Delay(Fault):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "seconds", _checks.seconds("seconds", self.seconds))
+        object.__setattr__(self, "seconds", check_seconds("seconds", self.seconds))
 
 
 class Injector:

@@ -9,8 +9,8 @@ import unittest
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from muster.barrier import _naming, _process, _scope
-from muster.barrier._naming import Scope
+from muster.barrier import _internal as _barrier
+from muster.barrier._internal import Scope
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -42,19 +42,19 @@ def new_scope(case: str) -> Scope:
     current = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
     label = case + current[current.find("[", current.find("::")) :] * current.endswith("]")
     if len(label) > _LONGEST_LABEL:
-        label = f"{label[:_LONGEST_LABEL]}~{_naming.digest(label)}"
-    parent = _scope.current.get()
+        label = f"{label[:_LONGEST_LABEL]}~{_barrier.digest(label)}"
+    parent = _barrier.current_scope.get()
     _runs[*parent, label] += 1
     return (*parent, f"{label} #{_runs[*parent, label]}")
 
 
 @contextlib.contextmanager
 def guarded(scope: Scope) -> Iterator[None]:
-    with _scope.at(scope):
+    with _barrier.scope_at(scope):
         try:
             yield
         except BaseException as error:
-            _process.abandon(scope, error)
+            _barrier.abandon_scope(scope, error)
             raise
 
 
@@ -91,7 +91,7 @@ def _isolate_test_case(cls: Any) -> None:
         for name in filter(functools.partial(hasattr, self), stages):
             setattr(self, name, _within(getattr(self, name), lambda *_: scope))
         try:
-            with _scope.at(scope):
+            with _barrier.scope_at(scope):
                 return original(self, result)
         finally:
             for name in [*stages, "subTest"]:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from muster.barrier import _codec
+from muster.barrier import _internal as _barrier
 
 _LARGEST = 1 << 30
 _MAIN = "__muster_main__"  # A script gets another name, so that its main block does not run.
@@ -66,7 +66,7 @@ def _describe(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return ["epath" if isinstance(value, epath.Path) else "path", os.fspath(value)]
     if isinstance(value, np.dtype):
-        return ["dtype", _codec.dtype_name(value)]
+        return ["dtype", _barrier.dtype_name(value)]
     if isinstance(value, enum.Enum):
         return ["enum", reference(type(value)), value.name]
     if isinstance(value, jax.sharding.PartitionSpec):
@@ -86,7 +86,7 @@ def _rebuild(description: Any) -> Any:
         case ["epath", text]:
             return epath.Path(text)
         case ["dtype", name]:
-            return _codec.dtype_from(name)
+            return _barrier.dtype_from(name)
         case ["enum", where, name]:
             return resolve(*where)[name]
         case ["spec", axes]:
@@ -102,7 +102,7 @@ def _rebuild(description: Any) -> Any:
 
 def encode(value: Any) -> bytes:
     try:
-        return _codec.Encoder(_LARGEST, _describe).encode(value)
+        return _barrier.Encoder(_LARGEST, _describe).encode(value)
     except TypeError as error:
         raise TypeError(
             f"Cannot send a value between a test and its processes: {error}. Use JSON values, "
@@ -111,4 +111,4 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    return _codec.decode(data, {}, _rebuild)
+    return _barrier.decode_values(data, {}, _rebuild)

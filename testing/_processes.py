@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import connection as ipc
 from typing import Any
 
-from muster.runtime import _checks, _spawn, _text
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import check_integer, check_seconds, describe_processes
 from muster.testing import _messages
 from muster.testing._faults import Fault, Kill
 
@@ -97,9 +98,9 @@ def run(
 
 def check_shape(processes: int, devices: int, timeout: float) -> tuple[int, int, float]:
     return (
-        _checks.integer("processes", processes, 1),
-        _checks.integer("devices_per_process", devices, 1),
-        _checks.seconds("timeout", timeout),
+        check_integer("processes", processes, 1),
+        check_integer("devices_per_process", devices, 1),
+        check_seconds("timeout", timeout),
     )
 
 
@@ -127,7 +128,7 @@ class _Pool:
         self._lines = [collections.deque[str](maxlen=_KEPT_LINES) for _ in range(size)]
         self._connections, theirs = zip(*(ipc.Pipe() for _ in range(size)), strict=True)
         descriptors = [end.fileno() for end in theirs]
-        self._job = _spawn.LocalJob(
+        self._job = _runtime.LocalJob(
             ["-m", "muster.testing._worker", *map(str, descriptors)],
             size,
             self._on_line,
@@ -176,7 +177,7 @@ class _Pool:
 
     def _check_deaths(self, faults: Sequence[Fault], timeout: float) -> None:
         try:
-            death = self._job.wait(timeout) or _spawn.Failure(0, 0)
+            death = self._job.wait(timeout) or _runtime.Failure(0, 0)
         except TimeoutError:
             return
         kills = [f for f in faults if isinstance(f, Kill) and f.process == death.process]
@@ -200,7 +201,7 @@ class _Pool:
         time.sleep(2 * _ECHO_SECONDS)
         self.close()
         outputs = "".join(self._output(process) for process in late[:4])
-        message = f"Timed out after {timeout:g} s, waiting for {_text.processes(late)}.{outputs}"
+        message = f"Timed out after {timeout:g} s, waiting for {describe_processes(late)}.{outputs}"
         raise ProcessFailure(message, late[0])
 
     def _failure(self, process: int, what: str) -> ProcessFailure:

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from muster.runtime import _rendezvous, _spawn
+from muster.runtime import _rendezvous, _supervisor
 
 ROOT = pathlib.Path(__file__).parent.parent
 MUSTER = [sys.executable, "-m", "muster.cli"]
@@ -76,7 +76,7 @@ def command(*arguments, timeout=180, **environment):
 def run_to_the_end(script, processes, *arguments, timeout=90, **environment):
     """Lets every process end by itself, unlike a launcher. Returns each one's status and output."""
     lines = [[] for _ in range(processes)]
-    with _spawn.LocalJob(
+    with _supervisor.LocalJob(
         [str(script), *map(str, arguments)],
         processes,
         lambda process, line: lines[process].append(line),

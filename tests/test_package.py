@@ -20,7 +20,7 @@ EXPORTS = {
 
 
 def sources():
-    return [path for package in EXPORTS for path in (ROOT / package).glob("*.py")]
+    return [path for package in EXPORTS for path in (ROOT / package).rglob("*.py")]
 
 
 @pytest.mark.parametrize("package", EXPORTS)

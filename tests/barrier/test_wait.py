@@ -179,7 +179,7 @@ def test_two_threads_under_one_name_raise():
 
 @on_four
 def test_coordinator_holds_nothing_more_after_more_waits():
-    store = _process.member().store
+    coordinator = _process.member().coordinator
 
     def keys_after(rounds):
         for i in range(rounds):
@@ -189,7 +189,9 @@ def test_coordinator_holds_nothing_more_after_more_waits():
             barrier.broadcast(i, "broadcast")
         for _ in range(2):
             barrier.wait("settle")
-        count = len(store.read_all("muster/roll")) + len(store.read_all("muster/values"))
+        count = len(coordinator.read_all("muster/roll")) + len(
+            coordinator.read_all("muster/values")
+        )
         barrier.wait("settle")
         return count
 

@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from muster.runtime import _spawn
-from muster.runtime._bootstrap import Point
+from muster.runtime import _supervisor
+from muster.runtime._spare import Point
 from tests.helpers import ONE_DEVICE, write_script
 
 MARK = "import os; open(os.environ['MARKS'], 'a').write(__name__ + ' ')\n"
@@ -13,7 +13,7 @@ MARK = "import os; open(os.environ['MARKS'], 'a').write(__name__ + ' ')\n"
 
 def job(arguments, held_at=None, lines=None, **environment):
     output = (lambda _, line: lines.append(line)) if lines is not None else print
-    return _spawn.LocalJob(
+    return _supervisor.LocalJob(
         [*map(str, arguments)], 1, output, ONE_DEVICE | environment, held_at=held_at
     )
 

@@ -8,7 +8,6 @@ This file is run by path and imports no JAX, so that scripts can configure it fi
 
 import ast
 import builtins
-import enum
 import importlib.machinery
 import importlib.util
 import os
@@ -19,7 +18,8 @@ import sys
 import types
 from collections.abc import Iterator
 
-MODULE = "_muster_bootstrap"  # This module's name in a launched process.
+_MODULE = "_muster_bootstrap"  # The name under which `runtime/_spare.py` finds this module.
+_IMPORTS = 1  # `Point.IMPORTS`, which cannot be imported without JAX.
 
 # Importing these does nothing that a job beside it could notice. Of others, that is unknown.
 _LIBRARIES = sys.stdlib_module_names | {
@@ -27,14 +27,6 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("jaxtyping", "ml_collections", "ml_dtypes", "muster", "numpy", "optax", "orbax", "scipy"),
     *("tensorstore", "tqdm", "typing_extensions"),
 }
-
-
-class Point(enum.IntEnum):
-    """Where a spare can be held, in the order in which a script gets there."""
-
-    IMPORTS = 1
-    INITIALIZE = 2
-    MANAGER = 3
 
 
 class Launcher:
@@ -47,7 +39,7 @@ class Launcher:
     def report(self, kind: str, value: int = 0) -> None:
         os.write(self._reports, f"{self._index} {kind} {value:d}\n".encode())
 
-    def reach(self, point: Point) -> None:
+    def reach(self, point: int) -> None:
         if 0 < self.held_at <= point:
             self.report("held")
             gate = select.poll()  # It takes nothing, so one byte opens it for everyone.
@@ -56,7 +48,7 @@ class Launcher:
                 os._exit(1)
             self.held_at = 0
 
-    def invite(self, furthest: Point) -> None:
+    def invite(self, furthest: int) -> None:
         self.invited = True
         self.report("invites", furthest)
 
@@ -108,10 +100,10 @@ def _run(arguments: list[str], launcher: Launcher) -> None:
     # Before any import, since some modules, such as multiprocessing, keep a reference to it.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, **({"__file__": target} if is_source else {}))
-    if launcher.held_at == Point.IMPORTS:
+    if launcher.held_at == _IMPORTS:
         if as_module or is_source:
             all(map(_import_libraries, _files_of(target) if as_module else [target]))
-        launcher.reach(Point.IMPORTS)
+        launcher.reach(_IMPORTS)
         importlib.invalidate_caches()
     if as_module:
         runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # What `python -m` calls.
@@ -141,6 +133,6 @@ def _main(arguments: list[str], launcher: Launcher) -> None:
 
 
 if __name__ == "__main__":
-    sys.modules[MODULE] = sys.modules[__name__]
+    sys.modules[_MODULE] = sys.modules[__name__]
     launcher = Launcher(*map(int, sys.argv[1:5]))
     _main(sys.argv[5:], launcher)

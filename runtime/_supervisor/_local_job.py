@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Self
 
-from muster.runtime import _bootstrap, _rendezvous
-from muster.runtime._bootstrap import Point
+from muster.runtime import _rendezvous
+from muster.runtime._spare import Point
+from muster.runtime._supervisor import _bootstrap
 
 _AFTERSHOCKS = 0.03  # Seconds in which one death brings down the others, in any order.
 _LAST_WORDS = 1.0  # Seconds that a process which raised gets for its exit handlers.

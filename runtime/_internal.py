@@ -1,0 +1,26 @@
+"""All that Muster's other packages may use of `runtime`, beyond its public names."""
+
+from muster.runtime._checks import check_integer, check_seconds
+from muster.runtime._compilation import cache_variables
+from muster.runtime._devices import slice_of
+from muster.runtime._ids import look_up_ids, process_index, publish_id
+from muster.runtime._jax import (
+    Coordinator,
+    PlainArray,
+    ServiceError,
+    assembler,
+    backend_started,
+    coordinator,
+    has_preemption_service,
+    is_connected,
+    is_single_device_sharding,
+    may_use_tpu,
+    option,
+    preemption_noticed,
+    single_device_sharding,
+    skip_teardown,
+)
+from muster.runtime._placement import is_key
+from muster.runtime._spare import Point, hold_spare_at, invite_spare
+from muster.runtime._supervisor import Failure, LocalJob, supervise
+from muster.runtime._text import describe_error, describe_processes, describe_size, printable, spans
