@@ -16,7 +16,8 @@ import numpy as np
 from benchmarks import common
 from benchmarks.common import ms, times
 from benchmarks.systems import open_system
-from tests.checkpointing import scenario, test_leaves
+from tests.checkpointing import scenario
+from tests.checkpointing.pytree import test_leaves
 
 LEAVES = 160
 

@@ -17,9 +17,10 @@ from benchmarks import common
 from benchmarks.common import MIB, ms, timed
 from benchmarks.systems import open_system
 from muster import barrier
-from muster.checkpointing import _catalog, _layout, _placement, _records
-from muster.checkpointing._leaves import Spec
-from muster.checkpointing._timeline import Save, Timeline
+from muster.checkpointing._base import _records
+from muster.checkpointing._model import _catalog, _layout, _placement
+from muster.checkpointing._model._leaves import Spec
+from muster.checkpointing._model._timeline import Save, Timeline
 from muster.runtime import _jax
 
 
@@ -154,7 +155,7 @@ def hosts(_):
         grids = [[(cell // 8,) for cell in range(8 * count)], [tuple(range(count))]]
         leaves = [(0, 4096)] * 900 + [(1, 4096)] * 100
         start = time.perf_counter()
-        placement = _placement.place(sites, 2, grids, leaves)
+        placement = _placement.place_bundles(sites, 2, grids, leaves)
         table = [
             _layout.Leaf(
                 ("layer", i, "kernel"),
@@ -188,8 +189,11 @@ def hosts(_):
             for p in range(count)
         ]
         start = time.perf_counter()
-        assert _catalog.join(inventories, None).latest == 2
-        sizes = [len(_records.dumps(layout.table())) + checksums, len(_records.dumps(inventories))]
+        assert _catalog.join_catalog(inventories, None).latest == 2
+        sizes = [
+            len(_records.dump_json(layout.table())) + checksums,
+            len(_records.dump_json(inventories)),
+        ]
         rows.append(
             [
                 f"{count:,}",

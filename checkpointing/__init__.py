@@ -1,14 +1,14 @@
 """An emergency checkpoint manager: host RAM at every step, peers for lost hosts, then Orbax."""
 
-from muster.checkpointing._errors import CheckpointError
-from muster.checkpointing._manager import CheckpointManager
-from muster.checkpointing._options import (
+from muster.checkpointing._base import (
+    CheckpointError,
     CheckpointManagerOptions,
     LocalCheckpointOptions,
     PersistentCheckpointOptions,
+    SaveStats,
 )
-from muster.checkpointing._restore import Restored
-from muster.checkpointing._stats import SaveStats
+from muster.checkpointing._manager import CheckpointManager
+from muster.checkpointing._protocol import Restored
 
 __all__ = [
     "CheckpointError",

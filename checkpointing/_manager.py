@@ -5,14 +5,10 @@ import types
 import weakref
 from typing import Any, Self
 
-from muster.checkpointing import _directory, _options, _restore, _session, _survey
-from muster.checkpointing._errors import CheckpointError
-from muster.checkpointing._job import Job
-from muster.checkpointing._options import CheckpointManagerOptions
+from muster.checkpointing import _base, _local, _protocol
+from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, SaveStats
 from muster.checkpointing._persistent import PersistentTier
-from muster.checkpointing._restore import Restored
-from muster.checkpointing._saver import Saver
-from muster.checkpointing._stats import SaveStats
+from muster.checkpointing._protocol import Job, Restored, Saver
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import Point, check_integer
 
@@ -50,17 +46,17 @@ class CheckpointManager:
         options: CheckpointManagerOptions | None = None,
     ) -> None:
         options = CheckpointManagerOptions() if options is None else options
-        _options.expect("options", options, CheckpointManagerOptions)
+        _base.expect_options("options", options, CheckpointManagerOptions)
         _runtime.hold_spare_at(Point.MANAGER)
         job = self._job = Job(options, persistent_directory is not None)
         try:
-            store, directory = None, _directory.normalise(local_directory)
+            store, directory = None, _local.local_path(local_directory)
             if persistent_directory is not None:
                 store = PersistentTier(persistent_directory, options.persistent)
-            _session.wait_for_ending(directory)
+            _protocol.wait_for_ending(directory)
             job.open(directory, store)
-            self._saver = Saver(job, _survey.survey(job, job.saves, self._verify_on_open))
-            self._session = _session.Session(job, self._saver)
+            self._saver = Saver(job, _protocol.survey(job, job.saves, self._verify_on_open))
+            self._session = _protocol.Session(job, self._saver)
         except BaseException as error:
             if not isinstance(error, CheckpointError):  # The others have that one too.
                 job.abandon(error)
@@ -145,12 +141,12 @@ class CheckpointManager:
         job = self._job
         try:
             self._saver.begin_restore(step)
-            with _restore.collector_paused():
-                catalog = _survey.survey(job, job.saves)
-                restored = _restore.restore(job, catalog, target, step, bool(partial))
+            with _protocol.collector_paused():
+                catalog = _protocol.survey(job, job.saves)
+                restored = _protocol.restore(job, catalog, target, step, bool(partial))
             if restored:
                 self._saver.resume(catalog, restored.step)
-        except _restore.Refusal:
+        except _protocol.Refusal:
             raise
         except BaseException as error:
             job.stop_unless_shared(error)

@@ -25,8 +25,8 @@ from orbax.checkpoint.experimental.emergency.checkpoint_manager import (
     PersistentCheckpointOptions,
 )
 
-from muster.checkpointing import _leaves, _manager, _options
-from muster.checkpointing._orbax_item import Storage
+from muster.checkpointing import _base, _manager, _model
+from muster.checkpointing._persistent import Storage
 
 __all__ = [
     "CheckpointManager",
@@ -210,22 +210,20 @@ def _policy(tier: Any) -> Callable[[int, int | None], bool]:
     return tier.should_save_fn or (lambda step, latest: latest is None or step % interval == 0)
 
 
-def _translate(
-    options: CheckpointManagerOptions, replicas: int
-) -> _options.CheckpointManagerOptions:
+def _translate(options: CheckpointManagerOptions, replicas: int) -> _base.CheckpointManagerOptions:
     local, persistent = options.local, options.persistent
     waits = options.async_options or ocp.AsyncOptions()
     common = ("save_interval_steps", "max_to_keep", "should_save_fn")
     _refuse_others(local, *common, "debug_use_full_global_mesh")
     _refuse_others(persistent, *common, "keep_period")
     _refuse_others(waits, "timeout_secs", "create_directories_asynchronously")
-    return _options.CheckpointManagerOptions(
-        local=_options.LocalCheckpointOptions(
+    return _base.CheckpointManagerOptions(
+        local=_base.LocalCheckpointOptions(
             save_interval_steps=local.save_interval_steps,
             max_to_keep=local.max_to_keep,
             should_save_fn=_policy(local),
         ),
-        persistent=_options.PersistentCheckpointOptions(
+        persistent=_base.PersistentCheckpointOptions(
             save_interval_steps=persistent.save_interval_steps,
             max_to_keep=persistent.max_to_keep,
             keep_period=persistent.keep_period,
@@ -258,5 +256,5 @@ def _state_of(args: Any) -> tuple[Any, Storage]:
     for keys, settings in jax.tree_util.tree_flatten_with_path(args.save_args)[0]:
         _refuse("SaveArgs", dtype=settings.dtype, shard_axes=settings.shard_axes or None)
         if settings.chunk_byte_size:
-            chunk_bytes[_leaves.dotted(_leaves.path_of(keys))] = settings.chunk_byte_size
+            chunk_bytes[_model.dotted(_model.path_of(keys))] = settings.chunk_byte_size
     return args.item, Storage(chunk_bytes, getattr(args, "ocdbt_target_data_file_size", None))

@@ -7,10 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from muster.checkpointing import _archive, _leaves
-from muster.checkpointing._archive import Gone, Run
-from muster.checkpointing._catalog import Entry
-from muster.checkpointing._targets import Saved
+from muster.checkpointing import _internal as _checkpointing
+from muster.checkpointing._internal import Entry, Gone, Run, Saved
 from muster.cli import _terminal
 from muster.runtime._internal import describe_size
 
@@ -32,7 +30,7 @@ T = TypeVar("T")
 
 
 def open_runs(directories: list[str], run: str | None) -> list[Run]:
-    runs = _archive.open_runs(directories)
+    runs = _checkpointing.open_runs(directories)
     if not runs:
         raise _terminal.UsageError(f"There are no checkpoints in {', '.join(directories)}.")
     if run is not None and run not in (names := [found.id for found in runs]):
@@ -137,7 +135,7 @@ def _print_tree(leaves: dict[int, Saved], as_json: bool) -> None:
     for path, spec, value, *_ in leaves.values():
         dtype = f"key<{spec.key_impl}>" if spec.key_impl else spec.dtype or type(value).__name__
         shape = spec.shape[:-1] if spec.key_impl else spec.shape
-        rows.append((_leaves.dotted(path), dtype, list(shape), spec.nbytes(spec.shape)))
+        rows.append((_checkpointing.dotted(path), dtype, list(shape), spec.nbytes(spec.shape)))
     if as_json:
         keys = ("leaf", "dtype", "shape", "bytes")
         return _terminal.print_json([dict(zip(keys, row, strict=True)) for row in rows])

@@ -5,11 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from muster.checkpointing import _abandoned, _directory, _export, _steps, _timeline
-from muster.checkpointing._archive import Run
-from muster.checkpointing._catalog import Entry
-from muster.checkpointing._errors import Damage
-from muster.checkpointing._run_record import NAME as RUN_RECORD
+from muster.checkpointing import _internal as _checkpointing
+from muster.checkpointing._internal import RUN_RECORD, Damage, Entry, Run
 from muster.cli import _inspect, _terminal
 from muster.cli._inspect import Abandoned, AsJson, Directories, RunId
 from muster.runtime._internal import describe_size
@@ -37,7 +34,7 @@ def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
     assert run.catalog.timeline
     for entry in entries:
         step = entry.save.step
-        if entry.save.timeline == _timeline.FOREIGN:
+        if entry.save.timeline == _checkpointing.FOREIGN:
             assert run.store and entry.stored
             place = run.store.files.url(entry.stored)
             raise _terminal.UsageError(f"Orbax wrote step {step}, so Orbax can open {place}.")
@@ -46,9 +43,9 @@ def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
                 task = progress.add_task(f"Exporting step {step}", total=None)
                 advance = functools.partial(progress.advance, task)
                 if to.lower().endswith(".safetensors"):
-                    path = _export.to_safetensors(reader, to, advance)
+                    path = _checkpointing.to_safetensors(reader, to, advance)
                 else:
-                    path = _export.to_orbax(reader, run.catalog.timeline, to, advance)
+                    path = _checkpointing.to_orbax(reader, run.catalog.timeline, to, advance)
         except Damage as error:
             _terminal.say(f"muster: cannot export step {step}: {error}", stderr=True)
         else:
@@ -73,7 +70,9 @@ def clean(
 
     It removes the ones named, but never a live run or a step that counts.
     """
-    is_persistent = "://" in directory or (_directory.normalise(directory) / RUN_RECORD).exists()
+    is_persistent = (
+        "://" in directory or (_checkpointing.local_path(directory) / RUN_RECORD).exists()
+    )
     if abandoned or (is_persistent and not _has_local_runs(directory)):
         _clean_steps(directory, names or [], abandoned, as_json)
     else:
@@ -81,7 +80,9 @@ def clean(
 
 
 def _has_local_runs(directory: str) -> bool:
-    return "://" not in directory and bool(_directory.runs(_directory.normalise(directory)))
+    return "://" not in directory and bool(
+        _checkpointing.runs_in(_checkpointing.local_path(directory))
+    )
 
 
 def _clean_steps(directory: str, names: list[str], everything: bool, as_json: bool) -> None:
@@ -100,11 +101,11 @@ def _clean_steps(directory: str, names: list[str], everything: bool, as_json: bo
         assert entry.stored
         size = run.stored_bytes(entry)
         if removed := entry.save.step in map(int, names) if names else everything:
-            _abandoned.remove(files, entry.stored, entry.save)
+            _checkpointing.remove_abandoned(files, entry.stored, entry.save)
         status = "removed" if removed else "abandoned"
         rows.append((entry.save.step, files.url(entry.stored), size, status))
-    if everything and not names and (size := _abandoned.remove_remains(files)):
-        rows.append((None, files.url(_steps.ASIDE), size, "removed"))
+    if everything and not names and (size := _checkpointing.remove_remains(files)):
+        rows.append((None, files.url(_checkpointing.ASIDE), size, "removed"))
     if as_json:
         keys = ("step", "path", "bytes", "status")
         return _terminal.print_json([dict(zip(keys, row, strict=True)) for row in rows])
@@ -113,10 +114,10 @@ def _clean_steps(directory: str, names: list[str], everything: bool, as_json: bo
 
 
 def _clean_runs(directory: str, names: list[str], as_json: bool) -> None:
-    path = _directory.normalise(directory)
+    path = _checkpointing.local_path(directory)
     if not path.is_dir():
         raise _terminal.UsageError(f"{path} is not a directory.")
-    runs, live = _directory.runs(path), _directory.live_runs(path)
+    runs, live = _checkpointing.runs_in(path), _checkpointing.live_runs(path)
     for name in names:
         if name not in runs:
             raise _terminal.UsageError(
@@ -126,9 +127,9 @@ def _clean_runs(directory: str, names: list[str], as_json: bool) -> None:
             raise _terminal.UsageError(f"A live job is using run {name}. Stop it first.")
     rows = []
     for run in runs:
-        size = _directory.run_size(path, run)
+        size = _checkpointing.run_size(path, run)
         if removed := run in names:
-            _directory.remove_run(path, run)
+            _checkpointing.remove_run(path, run)
         rows.append((run, size, "removed" if removed else "live" if run in live else "idle"))
     if as_json:
         _terminal.print_json(

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import jax
 
-from muster.checkpointing import _directory, _stats
-from muster.checkpointing._local import LocalTier
+from muster.checkpointing import _internal as _checkpointing
+from muster.checkpointing._internal import LocalTier
 from muster.runtime._internal import check_integer, check_seconds
 
 
@@ -24,8 +24,10 @@ class Fault:
     def __post_init__(self) -> None:
         for name in ("process", "step"):
             object.__setattr__(self, name, check_integer(name, getattr(self, name), 0))
-        if self.after not in _stats.PHASES:
-            raise ValueError(f"after must be one of {_stats.PHASES}, but is {self.after!r}.")
+        if self.after not in _checkpointing.PHASES:
+            raise ValueError(
+                f"after must be one of {_checkpointing.PHASES}, but is {self.after!r}."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,7 +64,10 @@ class Injector:
 
     def _on_event(self, event: str, duration_secs: float, **details: Any) -> None:
         for fault in self.armed.copy():
-            if event == f"{_stats.EVENT}/{fault['after']}" and details["step"] == fault["step"]:
+            if (
+                event == f"{_checkpointing.EVENT}/{fault['after']}"
+                and details["step"] == fault["step"]
+            ):
                 self.armed.remove(fault)
                 if "seconds" in fault:
                     time.sleep(fault["seconds"])
@@ -71,8 +76,8 @@ class Injector:
 
 
 def _local_directory(directory: str | os.PathLike[str]) -> pathlib.Path:
-    path = _directory.normalise(directory)
-    if not (path / _directory.LIVE).is_dir():
+    path = _checkpointing.local_path(directory)
+    if not (path / _checkpointing.LIVE).is_dir():
         raise ValueError(f"Expected a manager's local directory, but {path} has never been one.")
     return path
 
@@ -101,8 +106,8 @@ def damage_file(
         raise ValueError(f"how must be 'flip', 'truncate' or 'delete', but is {how!r}.")
     root = _local_directory(directory)
     found = []
-    for run in _directory.runs(root):
-        tier = LocalTier(_directory.run_path(root, run))
+    for run in _checkpointing.runs_in(root):
+        tier = LocalTier(_checkpointing.run_path(root, run))
         tier.scan()
         for slot in tier.slots:
             if slot.manifest and slot.state == "json" and step in (None, slot.manifest.save.step):

@@ -1,3 +1,4 @@
+import configparser
 import importlib
 import re
 import sys
@@ -30,6 +31,13 @@ def test_exports_are_pinned(package):
     public = {name for name in vars(module) if not name.startswith("_")}
     assert public - {"orbax_compat"} == set(module.__all__)
     assert (ROOT / package / "py.typed").exists()
+
+
+def test_every_folder_of_source_is_packaged():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    folders = {".".join(("muster", *path.parent.relative_to(ROOT).parts)) for path in sources()}
+    assert set(setup["options"]["packages"].split()) == folders
 
 
 def test_one_file_touches_private_jax():

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from muster import testing
-from muster.checkpointing import CheckpointError, _records
+from muster.checkpointing import CheckpointError
+from muster.checkpointing._base import _records
 from tests.checkpointing import scenario as s
 from tests.helpers import logs
 
@@ -59,7 +60,7 @@ def test_every_released_format_opens_whole(tmp_path, version):
 def rewrite(path, change):
     record = json.loads(path.read_bytes())["record"]
     change(record)
-    path.write_bytes(_records.encode(record))
+    path.write_bytes(_records.encode_record(record))
 
 
 def contents(root):

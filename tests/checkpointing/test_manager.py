@@ -16,10 +16,16 @@ import pytest
 from etils import epath
 
 from muster import checkpointing, testing
-from muster.checkpointing import CheckpointError, CheckpointManager, _pacing, _snapshot, _stats
+from muster.checkpointing import (
+    CheckpointError,
+    CheckpointManager,
+)
 from muster.checkpointing import CheckpointManagerOptions as Options
 from muster.checkpointing import LocalCheckpointOptions as Local
 from muster.checkpointing import PersistentCheckpointOptions as Persistent
+from muster.checkpointing._base import _stats
+from muster.checkpointing._protocol import _pacing
+from muster.checkpointing._pytree import _snapshot
 from tests.checkpointing import scenario as s
 from tests.helpers import logs
 

@@ -11,7 +11,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 from muster import barrier, testing
-from muster.checkpointing import _orbax_item, _store, orbax_compat
+from muster.checkpointing import orbax_compat
+from muster.checkpointing._persistent import _orbax_item, _store
 from tests.checkpointing import scenario as s
 
 pytestmark = pytest.mark.compat

@@ -1,0 +1,31 @@
+"""What every floor needs: errors, options, checksummed records, statistics and threads.
+
+It knows nothing of states, saves or tiers.
+"""
+
+from muster.checkpointing._base._errors import (
+    CheckpointError,
+    Conflict,
+    Damage,
+    Permanent,
+    Unreachable,
+)
+from muster.checkpointing._base._options import (
+    CheckpointManagerOptions,
+    LocalCheckpointOptions,
+    PersistentCheckpointOptions,
+    comparable_options,
+    expect_options,
+)
+from muster.checkpointing._base._parallel import in_parallel
+from muster.checkpointing._base._records import (
+    LARGEST_RECORD,
+    check_record_size,
+    checksum,
+    decode_record,
+    dump_json,
+    encode_record,
+    parsing,
+)
+from muster.checkpointing._base._stats import EVENT, PHASES, SaveStats, phase
+from muster.checkpointing._base._worker import Task, Worker

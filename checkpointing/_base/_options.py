@@ -1,0 +1,156 @@
+"""The manager's options. Every process passes the same."""
+
+import dataclasses
+import numbers
+import re
+from collections.abc import Callable
+from typing import Any
+
+from muster.runtime._internal import check_integer, check_seconds
+
+ShouldSave = Callable[[int, int | None], bool]
+
+
+def _clean(options: object, check: Callable[[str, Any], Any], *names: str) -> None:
+    for name in names:
+        object.__setattr__(options, name, check(name, getattr(options, name)))
+
+
+def _count(name: str, value: Any) -> int:
+    return check_integer(name, value, 1)
+
+
+def _optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else _count(name, value)
+
+
+def _check_function(function: Any) -> None:
+    if function is not None and not callable(function):
+        raise TypeError(f"should_save_fn must be a function of two steps, but is {function!r}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LocalCheckpointOptions:
+    """Options of the local tier.
+
+    Attributes:
+        save_interval_steps: Saves the steps that are multiples of this.
+        max_to_keep: How many steps to keep.
+        copies: On how many hosts each shard is kept. Any `copies - 1` hosts can be lost.
+        should_save_fn: Replaces the interval. It gets the step and this tier's latest step, and
+            must answer the same on every process.
+        max_overhead: Replaces the interval with one that keeps the cost of saving below this
+            share of the training time, such as 0.03.
+        remove_other_runs: Deletes other runs' files from the local directory.
+    """
+
+    save_interval_steps: int = 1
+    max_to_keep: int = 2
+    copies: int = 2
+    should_save_fn: ShouldSave | None = None
+    max_overhead: float | None = None
+    remove_other_runs: bool = False
+
+    def __post_init__(self) -> None:
+        _clean(self, _count, "save_interval_steps", "max_to_keep", "copies")
+        _check_function(self.should_save_fn)
+        if self.max_overhead is None:
+            return
+        if not isinstance(self.max_overhead, float | numbers.Real) or not 0 < self.max_overhead < 1:
+            raise ValueError(
+                "max_overhead must be a share between 0 and 1, such as 0.03 for 3%, "
+                f"but is {self.max_overhead!r}."
+            )
+        if self.should_save_fn or self.save_interval_steps != 1:
+            raise ValueError(
+                "max_overhead picks the interval. Drop save_interval_steps and should_save_fn."
+            )
+        _clean(self, lambda _, share: float(share), "max_overhead")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PersistentCheckpointOptions:
+    """Options of the persistent tier.
+
+    Attributes:
+        save_interval_steps: Uploads the steps that are multiples of this.
+        max_to_keep: How many steps to keep. None keeps all.
+        keep_period: Also keeps the steps that are multiples of this.
+        should_save_fn: Replaces the interval, as on the local tier.
+        step_name_format: One of Orbax's, such as `ocp.step.standard_name_format(...)`.
+        item_name: The name of the Orbax item that holds the state.
+        timeout: Seconds that one stage of an upload, or a read, may take.
+        recreate: If the directory has lost the run that the local steps belong to, makes it anew
+            and goes on from those steps. By default that raises, since it may only be unmounted.
+    """
+
+    save_interval_steps: int = 1000
+    max_to_keep: int | None = None
+    keep_period: int | None = None
+    should_save_fn: ShouldSave | None = None
+    step_name_format: Any = None
+    item_name: str = "state"
+    timeout: float = 3600
+    recreate: bool = False
+
+    def __post_init__(self) -> None:
+        _clean(self, _count, "save_interval_steps")
+        _clean(self, _optional_count, "max_to_keep", "keep_period")
+        _clean(self, check_seconds, "timeout")
+        _check_function(self.should_save_fn)
+        name = self.item_name
+        if (
+            not isinstance(name, str)
+            or not re.fullmatch(r"[^\W_][\w .-]*", name)
+            or name == "muster"
+        ):
+            raise ValueError(
+                f"item_name must be a plain directory name other than 'muster', but is {name!r}."
+            )
+        if self.step_name_format is not None and not (
+            hasattr(self.step_name_format, "build_name")
+            and re.fullmatch(r"([^/]*\D)?0*12", self.step_name_format.build_name(12))
+        ):
+            raise ValueError(
+                "step_name_format must be an Orbax name format whose names end in the step, "
+                f"but is {self.step_name_format!r}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckpointManagerOptions:
+    """Options of the manager.
+
+    Attributes:
+        local: Those of the local tier.
+        persistent: Those of the persistent tier.
+        enable_async_checkpointing: If False, `save` returns only when every tier is written.
+        timeout: Seconds for which processes wait for each other.
+    """
+
+    local: LocalCheckpointOptions = LocalCheckpointOptions()
+    persistent: PersistentCheckpointOptions = PersistentCheckpointOptions()
+    enable_async_checkpointing: bool = True
+    timeout: float = 300
+
+    def __post_init__(self) -> None:
+        _clean(self, check_seconds, "timeout")
+        expect_options("local", self.local, LocalCheckpointOptions)
+        expect_options("persistent", self.persistent, PersistentCheckpointOptions)
+
+
+def expect_options(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        found = f"{type(value).__module__}.{type(value).__name__}"
+        raise TypeError(f"{name} must be a muster.checkpointing.{kind.__name__}, but is a {found}.")
+
+
+def comparable_options(options: CheckpointManagerOptions) -> dict[str, Any]:
+    """The options that must be equal on every process, and that can be compared."""
+    tiers = {"local": options.local, "persistent": options.persistent}
+    return {
+        f"{tier}.{name}": value
+        for tier, values in tiers.items()
+        for name, value in vars(values).items()
+        if name not in ("should_save_fn", "step_name_format", "remove_other_runs", "timeout")
+    } | {"enable_async_checkpointing": bool(options.enable_async_checkpointing)}

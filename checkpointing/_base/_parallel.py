@@ -1,0 +1,47 @@
+"""Keeps several peers, or several requests to a store, busy at once."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from muster.barrier import _internal as _barrier
+from muster.checkpointing._base._errors import CheckpointError, Damage
+
+_MOST_STREAMS = 8
+
+T = TypeVar("T")
+
+
+def in_parallel(work: Callable[[T], object], items: Sequence[T]) -> None:
+    """Works on several bundles, steps or files at once. Raises the gravest error."""
+    queue = collections.deque(items)
+    done: list[T] = []
+    errors: list[Exception] = []
+
+    def drain() -> None:
+        with contextlib.suppress(IndexError):
+            while not errors:
+                item = queue.popleft()
+                try:
+                    work(item)
+                    done.append(item)
+                except Exception as error:
+                    errors.append(error)
+
+    # Not an executor, which refuses work once the interpreter has begun to exit.
+    threads = []
+    try:
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+            for _ in items[1:_MOST_STREAMS]:
+                threads.append(_barrier.start_thread(drain, "read"))
+        drain()
+    finally:
+        queue.clear()
+    for thread in threads:
+        thread.join()
+    if errors:
+        # Proven damage settles the matter, whatever else could not be reached.
+        raise min(errors, key=lambda error: not isinstance(error, Damage))
+    if len(done) < len(items):
+        raise CheckpointError("a thread died before it had done its part")

@@ -1,0 +1,16 @@
+"""All that Muster's other packages may use of `checkpointing`, beyond its public names."""
+
+from muster.checkpointing._base import EVENT, PHASES, Damage
+from muster.checkpointing._local import (
+    LIVE,
+    LocalTier,
+    live_runs,
+    local_path,
+    remove_run,
+    run_path,
+    run_size,
+    runs_in,
+)
+from muster.checkpointing._model import FOREIGN, Entry, Saved, dotted
+from muster.checkpointing._offline import Gone, Run, open_runs, to_orbax, to_safetensors
+from muster.checkpointing._persistent import ASIDE, RUN_RECORD, remove_abandoned, remove_remains

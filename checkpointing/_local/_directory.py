@@ -1,0 +1,145 @@
+"""A local directory: who is using it, and which runs it holds. See docs/format.md."""
+
+import contextlib
+import fcntl
+import os
+import pathlib
+import re
+import time
+import weakref
+from typing import Any
+
+from muster.checkpointing._base import CheckpointError
+from muster.checkpointing._local import _slot
+
+LIVE = "muster-live"
+TIMELINE = "timeline.json"
+SLOT_FILE = re.compile(r"slot-(\d+)-(\d+)\.(own|copies|json|pending|free)")
+
+_RUN = re.compile(r"muster-run-([0-9a-f]{16})")
+_DYING = 1.0  # Seconds for the processes of a job that was just killed to let go.
+
+
+def local_path(directory: str | os.PathLike[str]) -> pathlib.Path:
+    text = os.fspath(directory)
+    if not text.strip() or "://" in text:
+        raise ValueError(
+            f"The local directory must be a path on this host, such as /dev/shm/run, not {text!r}."
+        )
+    return pathlib.Path(text).expanduser().absolute()
+
+
+def run_path(directory: pathlib.Path, run: str) -> pathlib.Path:
+    return directory / f"muster-run-{run}"
+
+
+def runs_in(directory: pathlib.Path) -> list[str]:
+    matches = (_RUN.fullmatch(path.name) for path in directory.iterdir() if not path.is_symlink())
+    return sorted(match[1] for match in matches if match)
+
+
+def run_files(directory: pathlib.Path, run: str) -> list[pathlib.Path]:
+    """The files of a run that Muster wrote. Any others are the user's."""
+    return [
+        path
+        for path in run_path(directory, run).iterdir()
+        if SLOT_FILE.fullmatch(path.name) or path.name in (TIMELINE, f"{TIMELINE}.new")
+    ]
+
+
+def run_size(directory: pathlib.Path, run: str) -> int:
+    return sum(path.lstat().st_size for path in run_files(directory, run))
+
+
+def has_commits(directory: pathlib.Path, run: str) -> bool:
+    return any(p.suffix == ".json" and p.name != TIMELINE for p in run_files(directory, run))
+
+
+def recorded_timeline(directory: pathlib.Path, run: str) -> dict[str, Any]:
+    """A run's newest "timeline" and the path of its "store", as far as the directory tells."""
+    try:
+        return _slot.read_record(run_path(directory, run) / TIMELINE)
+    except CheckpointError:
+        return {}
+
+
+def remove_run(directory: pathlib.Path, run: str) -> None:
+    for path in run_files(directory, run):
+        path.unlink()
+    with contextlib.suppress(OSError):
+        run_path(directory, run).rmdir()
+
+
+def live_jobs(directory: pathlib.Path) -> dict[pathlib.Path, bool]:
+    """Each lease in the directory, and whether a live process holds it."""
+    leases = {}
+    for path in (directory / LIVE).glob("*.lease"):
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                leases[path] = False
+            except BlockingIOError:
+                leases[path] = True
+    return leases
+
+
+def live_runs(directory: pathlib.Path) -> set[str]:
+    """A job that has yet to learn its run may take any of them."""
+    names = set()
+    for path, live in live_jobs(directory).items():
+        with contextlib.suppress(FileNotFoundError):
+            names |= {path.read_text()} if live else set()
+    return set(runs_in(directory)) if "" in names else names
+
+
+class Lease:
+    """A locked file that says a process is using the directory. It ends when the process does."""
+
+    def __init__(self, directory: pathlib.Path, job: str, process: int) -> None:
+        self._directory, self._job = directory, job
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        (directory / LIVE).mkdir(0o700, exist_ok=True)
+        self._path = directory / LIVE / f"{job}-{process}.lease"
+        scratch = self._path.with_suffix(".new")
+        self._file = open(_slot.open_private(scratch, os.O_RDWR | os.O_CREAT), "r+b", 0)  # noqa: SIM115
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        scratch.rename(self._path)
+        _leases.add(self)
+
+    def refuse_others(self) -> None:
+        deadline = time.monotonic() + _DYING
+        while True:
+            found = live_jobs(self._directory)
+            others = {p: live for p, live in found.items() if not p.name.startswith(self._job)}
+            if not any(others.values()):
+                break
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"{self._directory} is in use by another live job, or by a manager that was "
+                    "not closed. Stop that one, or give this job its own directories."
+                )
+            time.sleep(0.05)
+        for path in others:
+            path.unlink(missing_ok=True)
+
+    def sharers(self) -> list[int]:
+        """The processes of this job that see the same directory."""
+        leases = (self._directory / LIVE).glob(f"{self._job}-*.lease")
+        return sorted(int(path.stem.rpartition("-")[2]) for path in leases)
+
+    def name_run(self, run: str) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not stop a restore.
+            self._file.write(run.encode())
+
+    def drop(self) -> None:
+        self._file.close()
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+        self.drop()
+
+
+_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+# A forked data loader that outlived a killed job would otherwise lock its successor out.
+os.register_at_fork(after_in_child=lambda: [lease.drop() for lease in _leases])  # type: ignore[func-returns-value]

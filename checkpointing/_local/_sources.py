@@ -1,0 +1,143 @@
+"""The places from which a save's bundles can be read: own slots, and those of a peer."""
+
+import contextlib
+import fcntl
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+from muster.checkpointing import _base, _reading
+from muster.checkpointing._base import Damage, Unreachable
+from muster.checkpointing._local import _slot, _transport
+from muster.checkpointing._local._slot import Extent
+from muster.checkpointing._local._tier import LocalTier
+from muster.checkpointing._local._transport import Reply
+from muster.checkpointing._model import Inventory, Piece
+
+
+def _spans(pieces: Sequence[Piece]) -> list[list[int]]:
+    """The pieces as [offset, size, count] runs of adjacent bytes."""
+    spans: list[list[int]] = []
+    for piece in pieces:
+        if not spans or spans[-1][0] + spans[-1][1] != piece.offset:
+            spans.append([piece.offset, 0, 0])
+        spans[-1][1] += piece.padded
+        spans[-1][2] += 1
+    return spans
+
+
+class OwnSlots:
+    tier = "local"
+
+    def __init__(self, slots: LocalTier) -> None:
+        self._slots = slots
+
+    def header(self, save: str) -> dict[str, Any]:
+        manifest = self._slots.manifest(save)
+        if isinstance(manifest.table, dict):
+            return {"metadata": manifest.metadata, "table": manifest.table}
+        return _base.decode_record(self._header_record(save), str(self._slots.path))
+
+    def _header_record(self, save: str) -> bytes:
+        manifest = self._slots.manifest(save)
+        return _base.encode_record({"metadata": manifest.metadata}, table=manifest.encoded_table())
+
+    def describe(self, save: str, bundle: int) -> dict[str, Any]:
+        return self._find(save, bundle)[1].description
+
+    def _find(self, save: str, bundle: int) -> tuple[pathlib.Path, Extent]:
+        return self._slots.find(save, bundle)
+
+    def _open(self, path: pathlib.Path) -> int:
+        return _slot.open_for_reading(path)
+
+    def read(
+        self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
+    ) -> str:
+        path, extent = self._find(save, bundle)
+        try:
+            with open(self._open(path), "rb", buffering=0) as file:
+                done = 0
+                for offset, _, count in _spans(pieces):
+                    file.seek(extent.offset + offset)
+                    part, done = buffers[done : done + count], done + count
+                    _transport.fill_buffers(lambda some: os.readv(file.fileno(), some), part)
+        except EOFError:
+            raise Damage(f"{path} is truncated") from None
+        except OSError as error:
+            raise Unreachable(f"{path} cannot be read: {error}") from error
+        return str(path)
+
+    def answer(self, request: dict[str, Any]) -> Reply:
+        """Serves a `Peer`. A request names a save and a bundle, never a path."""
+        save = request["save"]
+        if request["ask"] == "header":
+            return Reply(str(self._slots.path), self._header_record(save))
+        path, extent = self._slots.find(save, request["bundle"])
+        if request["ask"] == "describe":
+            return Reply(str(path), _base.encode_record({"description": extent.description}))
+        spans = [(int(offset), int(size)) for offset, size in request["spans"]]
+        if not all(0 <= offset <= offset + size <= extent.size for offset, size in spans):
+            raise ValueError("the request reaches outside the bundle")
+        absolute = tuple((extent.offset + offset, size) for offset, size in spans)
+        return Reply(str(path), descriptor=_slot.open_for_reading(path), spans=absolute)
+
+
+class PinnedSlots(OwnSlots):
+    """One save in a directory that a live job may be using, for one thread outside that job.
+
+    It locks the save's data files. A job that needs such a slot makes new files for it.
+    """
+
+    def __init__(self, slots: LocalTier, save: str, stack: contextlib.ExitStack) -> None:
+        super().__init__(slots)
+        self._bundles: dict[int, tuple[pathlib.Path, Extent]] = {}
+        self._descriptors: dict[pathlib.Path, int] = {}
+        for slot in slots.holding(save):
+            assert slot.manifest
+            for bundle, extent in slot.manifest.bundles.items():
+                if not slot.shortfall(extent):
+                    self._bundles.setdefault(bundle, (slot.path(extent.file), extent))
+        for path in {path for path, extent in self._bundles.values() if extent.size}:
+            with contextlib.suppress(Damage, OSError):  # Reading it will say what is wrong.
+                self._descriptors[path] = descriptor = _slot.open_for_reading(path)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def _find(self, save: str, bundle: int) -> tuple[pathlib.Path, Extent]:
+        return self._bundles.get(bundle) or super()._find(save, bundle)
+
+    def _open(self, path: pathlib.Path) -> int:
+        return os.dup(self._descriptors[path]) if path in self._descriptors else super()._open(path)
+
+
+class Peer:
+    def __init__(self, client: _transport.Client, tier: str) -> None:
+        self.client, self.tier = client, tier
+
+    def header(self, save: str) -> dict[str, Any]:
+        return self.client.fetch({"ask": "header", "save": save})
+
+    def describe(self, save: str, bundle: int) -> dict[str, Any]:
+        record = self.client.fetch({"ask": "describe", "save": save, "bundle": bundle})
+        return dict(record["description"])
+
+    def read(
+        self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
+    ) -> str:
+        spans = [span[:2] for span in _spans(pieces)]
+        request = {"ask": "read", "save": save, "bundle": bundle, "spans": spans}
+        return self.client.stream(request, buffers)
+
+
+def drop_damaged(slots: LocalTier, inventory: Inventory) -> list[str]:
+    """Takes the bundles with a wrong checksum out of `inventory`, and returns the problems."""
+    problems = set()
+    for holding in inventory["holdings"]:
+        findings = _reading.audit(
+            OwnSlots(slots), holding["save"]["id"], holding["bundles"], lambda _: None
+        )
+        holding["bundles"] = sorted(set(holding["bundles"]) - {f.bundle for f in findings})
+        problems |= {finding.problem for finding in findings}
+    return sorted(problems)

@@ -1,0 +1,144 @@
+"""Joins what every host and the store hold into what can be restored. Pure functions."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+from muster.checkpointing._model._timeline import Save, Timeline
+
+# Whether a save was meant for the persistent tier: as that very step, or as an ordinary upload.
+Mark = Literal["keep", "due", None]
+
+
+class Holding(TypedDict):
+    save: dict[str, Any]
+    committed: bool
+    bundles: list[int]
+    upload: Mark
+
+
+class Inventory(TypedDict):
+    """What one process has in its slots."""
+
+    timelines: list[dict[str, Any]]
+    holdings: list[Holding]
+    damage: list[str]
+
+
+class Stored(TypedDict):
+    save: dict[str, Any]
+    name: str
+
+
+class Listing(TypedDict):
+    """What the persistent tier has."""
+
+    timeline: dict[str, Any]
+    steps: list[Stored]
+    damage: list[str]
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    save: Save
+    committed: bool = False
+    holders: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # By bundle.
+    stored: str | None = None  # Its directory in the persistent tier.
+    damaged: bool = False  # A restore has found that no copy of some piece is good.
+    upload: Mark = None
+
+    def holders_of(self, bundle: int | None) -> set[int]:
+        """For None, those that hold any bundle."""
+        if bundle is None:
+            return {process for held in self.holders.values() for process in held}
+        return set(self.holders.get(bundle, ()))
+
+    @property
+    def lost(self) -> int:
+        """How many of its bundles no host has."""
+        return len(self.save.bundles) - sum(b in self.save.bundles for b in self.holders)
+
+    @property
+    def local(self) -> bool:
+        return self.lost == 0 and (bool(self.holders) or self.stored is None)
+
+    @property
+    def recoverable(self) -> bool:
+        return not self.damaged and (self.stored is not None or self.local)
+
+
+@dataclasses.dataclass
+class Catalog:
+    timeline: Timeline | None  # None if nothing has been recorded yet.
+    known: list[Entry]  # Every save that was seen, even if uncommitted or abandoned.
+    live: list[Entry]  # The committed saves that count, oldest first.
+    damage: list[str]
+
+    @property
+    def latest(self) -> int | None:
+        return max((entry.save.step for entry in self.live if entry.recoverable), default=None)
+
+    @property
+    def has_traces(self) -> bool:
+        """Whether starting from scratch could lose a commit."""
+        return bool(self.damage) or any(entry.committed for entry in self.known)
+
+
+def join_catalog(inventories: Sequence[Inventory], listing: Listing | None) -> Catalog:
+    entries: dict[str, Entry] = {}
+
+    def entry_for(fields: dict[str, Any]) -> Entry:
+        if fields["id"] not in entries:
+            entries[fields["id"]] = Entry(Save.parse(fields))
+        return entries[fields["id"]]
+
+    for process, inventory in enumerate(inventories):
+        for holding in inventory["holdings"]:
+            entry = entry_for(holding["save"])
+            entry.committed |= holding["committed"]
+            if entry.upload != "keep":
+                entry.upload = holding.get("upload") or entry.upload
+            for bundle in holding["bundles"]:
+                entry.holders.setdefault(bundle, []).append(process)
+    for stored in listing["steps"] if listing else []:
+        entry = entry_for(stored["save"])
+        entry.committed, entry.stored = True, stored["name"]
+
+    known = list(entries.values())
+    damage = [message for inventory in inventories for message in inventory["damage"]]
+    damage += listing["damage"] if listing else []
+    timeline = _newest_timeline(inventories, listing, known)
+    if timeline is None:
+        return Catalog(None, known, [], damage)
+    live = [entry for entry in known if entry.committed and timeline.counts(entry.save)]
+    live.sort(key=lambda entry: timeline.order(entry.save))
+    return Catalog(timeline, known, live, damage)
+
+
+def _newest_timeline(
+    inventories: Sequence[Inventory], listing: Listing | None, known: list[Entry]
+) -> Timeline | None:
+    records = [fields for inventory in inventories for fields in inventory["timelines"]]
+    stored = listing and listing["timeline"]
+    distinct = {fields["id"]: fields for fields in [*records, *filter(None, [stored])]}
+    witnesses = collections.Counter(fields["id"] for fields in records)
+    steps = collections.defaultdict(list)
+    for entry in known:
+        if entry.committed:
+            steps[entry.save.timeline].append(entry.save.step)
+
+    def rank(timeline: Timeline) -> tuple[Any, ...]:
+        name = timeline.id
+        in_store = bool(stored and stored["id"] == name)
+        return timeline.number, in_store, witnesses[name], max(steps.get(name, [-1])), name
+
+    timelines = [*map(Timeline.parse, distinct.values())]
+    proven = [t for t in timelines if t.id in steps or (stored and stored["id"] == t.id)]
+    best = max(proven, key=rank, default=None)
+    if stored:  # A job that the store has refused leaves its timeline on its hosts all the same.
+        return best
+    # A job may have died while recording a timeline, on hosts that then stayed away while the run
+    # went on. So a timeline without a commit counts only if it descends from the best with one.
+    heirs = [t for t in timelines if best is None or t is best or best.id in t.ancestors]
+    return max(heirs, key=rank, default=None)

@@ -1,0 +1,224 @@
+"""Where each piece of a saved state lies. Pure functions.
+
+A *piece* is one shard of one leaf: a cell of the regular grid that its sharding cuts. A *bundle*
+is a set of pieces that are always stored together, so every copy of it has the same bytes. The
+*table* lists the leaves and maps their cells to bundles. After these shared bundles comes one
+private bundle for each process, with its host-local leaves, which describes itself.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import mmap
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from muster.checkpointing._model._leaves import Path, Shape, Spec, dtype_from
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+Box = tuple[tuple[int, int], ...]  # The start and stop on each axis.
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+class Leaf(NamedTuple):
+    path: Path
+    spec: Spec | None = None  # None for a host-local leaf.
+    shard: Shape = ()
+    map: int | None = None  # None if it has no elements.
+
+
+class Piece(NamedTuple):
+    leaf: int
+    box: Box
+    dtype: str
+    number: int  # Its place in the bundle.
+    offset: int
+    nbytes: int
+
+    @property
+    def padded(self) -> int:
+        return pad(self.nbytes)
+
+    def view(self, buffer: Any, offset: int = 0) -> np.ndarray[Any, Any]:
+        return np.ndarray(box_shape(self.box), dtype_from(self.dtype), buffer, offset)
+
+
+class Want(NamedTuple):
+    """A box of a leaf that this process needs, and the padded memory for it."""
+
+    leaf: int
+    box: Box
+    dtype: str
+    memory: Bytes
+
+    @property
+    def array(self) -> np.ndarray[Any, Any]:
+        return np.ndarray(box_shape(self.box), dtype_from(self.dtype), self.memory)
+
+
+def pad(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(size: int) -> Bytes:
+    """Padded memory that is aligned, so that the CPU back end takes it without a copy."""
+    if size >= _HUGE_PAGE:  # Page faults take most of a restore, and huge pages have fewer.
+        mapping = mmap.mmap(-1, pad(size), mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
+    memory = np.empty(pad(size) + ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % ALIGNMENT
+    return memory[start : start + pad(size)]
+
+
+class Arena:
+    """Cuts small buffers out of shared blocks, which is far faster than allocating each."""
+
+    def __init__(self) -> None:
+        self._rest = allocate(0)
+
+    def allocate(self, size: int) -> Bytes:
+        if size > _HUGE_PAGE // 32:
+            return allocate(size)
+        if len(self._rest) < size:
+            self._rest = allocate(_HUGE_PAGE)
+        memory, self._rest = self._rest[: pad(size)], self._rest[pad(size) :]
+        return memory
+
+
+# Most leaves repeat a few shapes, so the geometry below is worth remembering.
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def box_of(index: tuple[slice, ...], shape: Shape) -> Box:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+
+
+@_remembered
+def box_shape(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def box_slices(box: Box, origin: Box | None = None) -> tuple[Any, ...]:
+    """Indexes `box` in an array that holds `origin`, or else the whole leaf. Always a view."""
+    starts = [start for start, _ in origin] if origin else [0] * len(box)
+    return (*(slice(a - s, b - s) for (a, b), s in zip(box, starts, strict=True)), ...)
+
+
+def overlap(one: Box, other: Box) -> Box:
+    return tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
+
+
+@_remembered
+def cell_of(box: Box, shape: Shape) -> int:
+    """The number of a shard in its grid, in row-major order."""
+    cell = 0
+    for (start, stop), size in zip(box, shape, strict=True):
+        cell = cell * (size // (stop - start)) + start // (stop - start)
+    return cell
+
+
+@_remembered
+def cell_box(cell: int, shape: Shape, shard: Shape) -> Box:
+    box = []
+    for size, step in zip(reversed(shape), reversed(shard), strict=True):
+        cell, position = divmod(cell, size // step)
+        box.append((position * step, (position + 1) * step))
+    return tuple(reversed(box))
+
+
+@_remembered
+def covering(box: Box, shard: Shape) -> list[Box]:
+    """The shards that overlap `box`."""
+    axes = [
+        [(start, start + step) for start in range(low - low % step, high, step)]
+        for (low, high), step in zip(box, shard, strict=True)
+    ]
+    return list(itertools.product(*axes))
+
+
+def _pieces(parts: list[tuple[int, Box, Spec]]) -> list[Piece]:
+    pieces: list[Piece] = []
+    offset = 0
+    for leaf, box, spec in parts:
+        if nbytes := spec.nbytes(box_shape(box)):
+            pieces.append(Piece(leaf, box, spec.dtype, len(pieces), offset, nbytes))
+            offset += pad(nbytes)
+    return pieces
+
+
+def bundle_size(pieces: list[Piece]) -> int:
+    return pieces[-1].offset + pieces[-1].padded if pieces else 0
+
+
+class Layout:
+    def __init__(
+        self,
+        leaves: list[Leaf],
+        maps: list[list[int]],
+        shardings: list[Any],
+        empties: list[tuple[Path, str]],
+    ) -> None:
+        """`empties` are the nodes without leaves, such as None, which Orbax wants to know."""
+        self.leaves, self.maps, self.shardings, self.empties = leaves, maps, shardings, empties
+        self.shared = 1 + max(map(max, maps), default=-1)
+        self.local = [i for i, leaf in enumerate(leaves) if leaf.spec is None]
+        self._users = collections.defaultdict(list)
+        for i, leaf in enumerate(leaves):
+            self._users[leaf.map].append(i)
+        self._cells = collections.defaultdict(list)
+        for number, bundles in enumerate(maps):
+            for cell, bundle in enumerate(bundles):
+                self._cells[bundle].append((number, cell))
+        self._cache: dict[int, list[Piece]] = {}
+
+    def table(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("leaves", "maps", "shardings", "empties")}
+
+    @classmethod
+    def parse(cls, table: dict[str, Any]) -> "Layout":
+        leaves = [
+            Leaf(tuple(path), spec and Spec.parse(spec), tuple(shard), number)
+            for path, spec, shard, number in table["leaves"]
+        ]
+        empties = [(tuple(path), kind) for path, kind in table["empties"]]
+        return cls(leaves, table["maps"], table["shardings"], empties)
+
+    def bundle_of(self, leaf: Leaf, shard: Box) -> int:
+        assert leaf.spec is not None and leaf.map is not None
+        return self.maps[leaf.map][cell_of(shard, leaf.spec.shape)]
+
+    def shared_pieces(self, bundle: int) -> list[Piece]:
+        """In order of leaf, then of cell."""
+        if bundle not in self._cache:
+            cells = sorted((i, cell) for m, cell in self._cells[bundle] for i in self._users[m])
+            self._cache[bundle] = _pieces(
+                [
+                    (i, cell_box(cell, spec.shape, self.leaves[i].shard), spec)
+                    for i, cell in cells
+                    if (spec := self.leaves[i].spec)
+                ]
+            )
+        return self._cache[bundle]
+
+    def private_pieces(self, specs: list[Spec]) -> list[Piece]:
+        return _pieces([(i, whole_box(s.shape), s) for i, s in zip(self.local, specs, strict=True)])
+
+    def pieces(self, bundle: int, description: dict[str, Any]) -> list[Piece]:
+        if bundle < self.shared:
+            return self.shared_pieces(bundle)
+        return self.private_pieces([*map(Spec.parse, description["specs"])])
+
+    def local_leaves(self, description: dict[str, Any]) -> dict[int, tuple[Spec, Any]]:
+        """Each host-local leaf's spec in a private bundle, and a Python leaf's encoded value."""
+        entries = zip(self.local, description["specs"], description["values"], strict=True)
+        return {i: (Spec.parse(spec), value) for i, spec, value in entries}

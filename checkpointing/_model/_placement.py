@@ -1,0 +1,149 @@
+"""Decides which processes keep which bundle. Pure functions, the same on every process."""
+
+import collections
+import heapq
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Replicas = tuple[int, ...]  # The processes whose devices hold a shard.
+
+
+class Site(NamedTuple):
+    """Where a process keeps its files. Processes on one `host` share a directory."""
+
+    slice: int
+    machine: str
+    host: int
+
+
+class Route(NamedTuple):
+    writers: tuple[int, ...]  # They copy the bundle from their own devices.
+    receivers: tuple[int, ...]  # They fetch it from a writer.
+
+
+class Placement(NamedTuple):
+    leaf_maps: list[int]
+    maps: list[list[int]]
+    routes: list[Route]  # For the shared bundles, then for each process's private one.
+
+
+def place_bundles(
+    sites: Sequence[Site],
+    copies: int,
+    grids: Sequence[Sequence[Replicas]],
+    leaves: Sequence[tuple[int, int]],
+) -> Placement:
+    """Groups shards into bundles, and puts each on `copies` hosts, or on all if there are fewer.
+
+    Args:
+        sites: One for each process.
+        copies: How many hosts keep each bundle.
+        grids: For each distinct sharding, the replicas of each cell.
+        leaves: For each leaf, its grid and the bytes of one shard.
+    """
+    lanes = _deal([min(map(len, grid)) for grid in grids], leaves)
+    weights: dict[tuple[int, int], int] = collections.defaultdict(int)
+    for (grid, nbytes), lane in zip(leaves, lanes, strict=True):
+        weights[grid, lane] += nbytes
+    numbers = {key: number for number, key in enumerate(weights)}
+
+    groups: dict[Replicas, int] = {}
+    grouped = [[groups.setdefault(replicas, len(groups)) for replicas in grid] for grid in grids]
+    bundles: dict[tuple[int, int], int] = {}
+    sizes: dict[int, int] = collections.defaultdict(int)
+    maps = []
+    for (grid, lane), weight in weights.items():
+        maps.append([bundles.setdefault((group, lane), len(bundles)) for group in grouped[grid]])
+        for bundle in maps[-1]:
+            sizes[bundle] += weight
+
+    spreader = _Spreader(sites, copies)
+    members = [np.array(replicas) for replicas in groups]
+    shared = spreader.spread([(members[group], sizes[b]) for (group, _), b in bundles.items()])
+    private = spreader.spread([(np.array([p]), 1) for p in range(len(sites))], tag_along=True)
+    leaf_maps = [numbers[grid, lane] for (grid, _), lane in zip(leaves, lanes, strict=True)]
+    return Placement(leaf_maps, maps, shared + private)
+
+
+def _deal(replication: list[int], leaves: Sequence[tuple[int, int]]) -> list[int]:
+    """Deals leaves with n replicas into n lanes of equal bytes, so that all can share the work."""
+    heaps = {count: [(0, lane) for lane in range(count)] for count in replication}
+    lanes = [0] * len(leaves)
+    for i in sorted(range(len(leaves)), key=lambda i: -leaves[i][1]):
+        grid, nbytes = leaves[i]
+        heap = heaps[replication[grid]]
+        load, lanes[i] = heap[0]
+        heapq.heapreplace(heap, (load + nbytes, lanes[i]))
+    return lanes
+
+
+def _numbered(values: Sequence[Hashable]) -> Any:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values])
+
+
+class _Spreader:
+    def __init__(self, sites: Sequence[Site], copies: int) -> None:
+        self._slices, self._machines, self._hosts = map(_numbered, zip(*sites, strict=True))
+        self._copies = min(copies, int(self._hosts.max()) + 1)
+        self._ring = np.argsort(np.lexsort((self._hosts, self._machines, self._slices)))
+        # For each writer, the replication and the keepers of its least replicated bundle.
+        self._fellows: dict[int, tuple[int, list[int]]] = {}
+
+    def spread(self, bundles: list[tuple[Any, int]], tag_along: bool = False) -> list[Route]:
+        """Places one copy of every bundle at a time, on the least loaded.
+
+        A bundle that could go to more places, or that may `tag_along`, follows the keepers of its
+        first writer's other bundles. Then hosts that can restore those can restore it too, even
+        after more losses than `copies` allows for, such as one in each replica.
+        """
+        load = np.zeros(len(self._ring), np.int64)
+        keepers: list[list[int]] = [[] for _ in bundles]
+        order = sorted(
+            range(len(bundles)),
+            key=lambda b: (len(bundles[b][0]), -bundles[b][1], self._ring[bundles[b][0][0]]),
+        )
+        for _ in range(self._copies):
+            for bundle in order:
+                replicas, size = bundles[bundle]
+                if chosen := keepers[bundle]:
+                    replication, fellows = self._fellows[chosen[0]]
+                    follow = fellows if tag_along or replication < len(replicas) else []
+                    keeper = self._next(chosen, replicas, follow, load, size)
+                else:
+                    keeper = int(replicas[load[replicas].argmin()])
+                chosen.append(keeper)
+                load[keeper] += size
+                known = self._fellows.get(keeper)
+                if keeper in replicas and (
+                    not known or (len(replicas) < known[0] and not tag_along)
+                ):
+                    self._fellows[keeper] = len(replicas), chosen
+        return [
+            Route(
+                tuple(keeper for keeper in chosen if keeper in replicas),
+                tuple(keeper for keeper in chosen if keeper not in replicas),
+            )
+            for chosen, (replicas, _) in zip(keepers, bundles, strict=True)
+        ]
+
+    def _next(
+        self, chosen: list[int], replicas: Any, follow: list[int], load: Any, size: int
+    ) -> int:
+        """The farthest from `chosen`, then a replica, one to `follow`, and the least loaded."""
+        nearness = np.zeros(len(load), np.int8)
+        for level, weight in ((self._machines, 4), (self._slices, 8), (self._hosts, 16)):
+            shares = level == level[chosen[0]]
+            for keeper in chosen[1:]:
+                shares |= level == level[keeper]
+            nearness += shares * np.int8(weight)
+        nearness[replicas] -= 2
+        nearness[follow] -= 1
+        candidates = np.flatnonzero(nearness == nearness.min())
+        # Going round a ring keeps the last bundles from finding only their own host unloaded, so
+        # a small difference in load must not break it.
+        candidates = candidates[load[candidates] <= load[candidates].min() + size // 2]
+        distance = (self._ring[candidates] - self._ring[chosen[-1]]) % len(load)
+        return int(candidates[distance.argmin()])

@@ -1,0 +1,112 @@
+"""Writes a save out as an Orbax checkpoint or a safetensors file, a few shards at a time."""
+
+import json
+import os
+import pathlib
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from muster.checkpointing import _model, _persistent, _reading
+from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions
+from muster.checkpointing._model import Timeline
+from muster.checkpointing._persistent import COMMIT, PersistentTier, Staged, StepWriter, Storage
+from muster.checkpointing._reading import Reader
+
+_SAFETENSORS_TYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+Progress = Callable[[int], None]
+
+
+def to_orbax(reader: Reader, timeline: Timeline, destination: str, progress: Progress) -> str:
+    """Writes `destination/STEP`, and returns that path."""
+    store, save = PersistentTier(destination, PersistentCheckpointOptions()), reader.save
+    name = store.name(save.step)
+    if store.read_run():
+        raise CheckpointError(f"{store.root} is a run's persistent directory. Export to a new one.")
+    if name in store.files.directories():
+        raise CheckpointError(f"{store.files.url(name)} exists already. Export to a new place.")
+    files = store.files
+    staged = name if files.is_remote else f"{name}.{_model.new_id()}{_persistent.SCRATCH}"
+    writer = StepWriter(files, Staged(staged), "state", reader, Storage())
+    try:
+        for bundle in save.bundles:
+            writer.write(0, bundle, progress)
+        writer.finish(_persistent.summary("", save, timeline), "cpu:0", portable=True)
+        files.write(f"{staged}/{COMMIT}", _persistent.marker("Committed", ""))
+    except BaseException:
+        files.delete(staged)
+        raise
+    if staged != name:
+        files.rename(staged, name)
+    return store.files.url(name)
+
+
+def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:
+    """Python values go into the file's metadata, as their `repr`."""
+    path = pathlib.Path(destination).expanduser()
+    if "://" in destination or path.exists():
+        raise CheckpointError(f"{destination} exists or is not local. Export to a new local file.")
+    save = reader.save
+    leaves = _reading.saved_leaves(reader, save.shared)
+    metadata = {"muster.step": str(save.step)}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    dtypes, offsets, size = {}, {}, 0
+    for i, leaf in leaves.items():
+        if leaf.spec.kind == "python":
+            metadata[_model.dotted(leaf.path)] = repr(leaf.value)
+        else:
+            dtypes[i] = _safetensors_dtype(leaf.path, leaf.spec.dtype)
+    for i in sorted(dtypes, key=lambda i: -dtypes[i].itemsize):  # Keeps every tensor aligned.
+        shape = leaves[i].spec.shape
+        offsets[i], size = size, size + dtypes[i].itemsize * int(np.prod(shape, dtype=np.int64))
+        header[_model.dotted(leaves[i].path)] = {
+            "dtype": _SAFETENSORS_TYPES[dtypes[i].name],
+            "shape": shape,
+            "data_offsets": [offsets[i], size],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    start = 8 + len(text)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{path.name}.{save.id}.partial")
+    try:
+        with open(scratch, "wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            os.posix_fallocate(file.fileno(), 0, start + size)
+        for bundle in save.bundles[: save.shared + 1]:
+            for batch in _reading.batches(reader.pieces(bundle)):
+                for piece, buffer in zip(batch, reader.load(bundle, batch), strict=True):
+                    i, shape = piece.leaf, leaves[piece.leaf].spec.shape
+                    tensor = np.memmap(scratch, dtypes[i], "r+", start + offsets[i], shape or (1,))
+                    tensor.reshape(shape)[_model.box_slices(piece.box)] = piece.view(buffer)
+                    progress(piece.nbytes)
+        scratch.rename(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+    return str(path)
+
+
+def _safetensors_dtype(path: _model.Path, name: str) -> np.dtype[Any]:
+    """The dtype itself, or for one that safetensors lacks, such as int4, one that holds it."""
+    dtype = _model.dtype_from(name)
+    if name in _SAFETENSORS_TYPES:
+        return dtype
+    for wider in (np.int8, np.float32):
+        if np.can_cast(dtype, wider):
+            return np.dtype(wider)
+    raise CheckpointError(
+        f"{_model.label(path)} is {name}, which safetensors cannot hold. Export to a directory."
+    )

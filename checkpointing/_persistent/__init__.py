@@ -1,0 +1,25 @@
+"""The persistent tier: steps in Orbax's format, on a file system or in a bucket.
+
+Only the job that owns the directory can publish or delete in it.
+"""
+
+from muster.checkpointing._persistent._abandoned import remove_abandoned, remove_remains
+from muster.checkpointing._persistent._foreign import ForeignStep
+from muster.checkpointing._persistent._orbax_item import Storage
+from muster.checkpointing._persistent._orbax_metadata import COMMIT
+from muster.checkpointing._persistent._run_record import RUN_RECORD
+from muster.checkpointing._persistent._steps import (
+    ASIDE,
+    SCRATCH,
+    Step,
+    displaced_steps,
+    inspect_step,
+    marker,
+)
+from muster.checkpointing._persistent._stored_step import Staged, StepWriter
+from muster.checkpointing._persistent._tier import (
+    PersistentTier,
+    inherited_timeline,
+    listing_of,
+    summary,
+)

@@ -1,0 +1,135 @@
+"""The owner of a persistent directory in an object store, which cannot rename.
+
+A step is written in place, and its commit file last. Three rules keep a replaced job harmless:
+
+- It changes an object only on condition of a version that it saw *before* it last found itself the
+  owner. So it never overwrites or deletes what a successor wrote.
+- A commit file counts only while the step's `started` file names the same upload. A successor
+  rewrites the `started` file of each unfinished step, and so cancels its upload.
+- A deletion is announced in `muster-owner/`, and starts with the commit file. A successor rewrites
+  the commit file of each announced step, and so cancels its deletion.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from muster.checkpointing import _base, _model
+from muster.checkpointing._base import Conflict, Damage
+from muster.checkpointing._persistent import _run_record, _steps, _stored_step
+from muster.checkpointing._persistent._orbax_metadata import COMMIT, OWN_ITEM
+from muster.checkpointing._persistent._owner import OWNERS, Owner
+from muster.checkpointing._persistent._run_record import RunRecord
+from muster.checkpointing._persistent._steps import STARTED, Step
+from muster.checkpointing._persistent._store import ABSENT, Store
+from muster.checkpointing._persistent._stored_step import Staged
+
+Stamps = dict[str, Any]  # By path within a step, as `Store.files` lists them.
+
+
+class BucketOwner(Owner):
+    def __init__(self, files: Store, item: str) -> None:
+        super().__init__(files)
+        self._item = item
+
+    def _lock(self) -> bool:
+        return False
+
+    def _write(self, record: RunRecord) -> None:
+        self._files.write(_run_record.RUN_RECORD, record.encode(), record.version)
+
+    def cancel_predecessors(self, steps: list[Step]) -> None:
+        for step in steps:
+            if step.unfinished:
+                self._cancel_upload(step)
+        for announcement, stamp in self._files.files(OWNERS).items():
+            name = announcement.partition("-")[2]
+            self._rewrite(f"{name}/{COMMIT}", lambda old: old + f"Kept by {self.id}.\n".encode())
+            self._files.delete_if(f"{OWNERS}/{announcement}", stamp)
+
+    def _rewrite(self, path: str, change: Callable[[bytes], bytes]) -> None:
+        old, version = self._files.read_with_version(path)
+        self.hold()
+        if old is not None:
+            with contextlib.suppress(Conflict):  # The predecessor was quicker, and has deleted it.
+                self._files.write(path, change(old), version)
+
+    def _cancel_upload(self, step: Step) -> None:
+        cancelled = _steps.marker("Cancelled", _model.new_id())
+        self._rewrite(f"{step.name}/{STARTED}", lambda _: cancelled)
+
+    def clear_debris(self, steps: list[Step]) -> None:
+        for step in steps:
+            if step.unfinished and self._was_started_by_muster(step.name):
+                stamps = self._own_files(step.name, self._files.files(step.name))
+                self.hold()
+                delete_listed(self._files, step.name, stamps)
+
+    def _was_started_by_muster(self, name: str) -> bool:
+        if OWN_ITEM in self._files.directories(name):
+            return True
+        return _steps.upload_in(self._files.read(f"{name}/{COMMIT}")) is not None
+
+    def _own_files(self, name: str, stamps: Stamps) -> Stamps:
+        try:
+            item = _stored_step.item_of(self._files, name)
+        except Damage:
+            item = self._item
+        return {path: s for path, s in stamps.items() if _stored_step.is_own_file(path, item)}
+
+    def stage(self, name: str, number: int) -> Staged:
+        if self._own_files(name, self._files.files(name)):  # Files under names that it needs.
+            self.set_aside(_steps.inspect_step(self._files, name, number))
+        staged = Staged(name, _model.new_id())
+        self.hold()
+        self._files.write(f"{name}/{STARTED}", _steps.marker("Started", staged.upload), ABSENT)
+        return staged
+
+    def publish(self, staged: Staged, name: str) -> None:
+        files, commit = self._files, f"{name}/{COMMIT}"
+        self.hold()
+        files.write(commit, _steps.marker("Committed", staged.upload), ABSENT)
+        if _steps.upload_in(files.read(f"{name}/{STARTED}")) != staged.upload:
+            # Muster ignores this commit file, but Orbax would not.
+            stamp = files.files(name).get(COMMIT)
+            if stamp and _steps.upload_in(files.read(commit)) == staged.upload:
+                files.delete_if(commit, stamp)
+            raise Conflict(f"another job has cancelled the upload to {files.url(name)}")
+
+    def set_aside(self, step: Step) -> None:
+        files, stamps = self._files, self._files.files(step.name)
+        # A further attempt completes the same copy, and a replaced job makes one of its own.
+        folder = _base.checksum(f"{self.id} {step.save and step.save.id}".encode())
+
+        def copy(path: str) -> None:
+            files.copy(f"{step.name}/{path}", f"{_steps.ASIDE}/{folder}/{step.name}/{path}")
+
+        self.hold()
+        _base.in_parallel(copy, [path for path in stamps if path != COMMIT])
+        if COMMIT in stamps:
+            self.hold()
+            copy(COMMIT)
+        self._delete(step.name, stamps)
+
+    def delete(self, step: Step) -> None:
+        stamps = self._files.files(step.name)
+        self._delete(step.name, self._own_files(step.name, stamps) if step.timeline else stamps)
+
+    def _delete(self, name: str, stamps: Stamps) -> None:
+        announcement = f"{self.id}-{name}"
+        self._files.write(f"{OWNERS}/{announcement}", b"Being deleted by Muster.\n")
+        stamp = self._files.files(OWNERS).get(announcement)
+        self.hold()
+        delete_listed(self._files, name, stamps)
+        if stamp:
+            self._files.delete_if(f"{OWNERS}/{announcement}", stamp)
+
+
+def delete_listed(files: Store, name: str, stamps: Stamps) -> None:
+    """The commit file goes first. The `started` file, which marks debris as Muster's, goes last."""
+    middle = [path for path in stamps if path not in (COMMIT, STARTED)]
+    for paths in ([COMMIT], middle, [STARTED]):
+        _base.in_parallel(
+            lambda path: files.delete_if(f"{name}/{path}", stamps[path]),
+            [path for path in paths if path in stamps],
+        )

@@ -1,0 +1,128 @@
+"""The right to change a persistent directory. See "One owner" in docs/architecture.md."""
+
+import abc
+from collections.abc import Callable
+from typing import TypeVar
+
+from muster.checkpointing import _model
+from muster.checkpointing._base import Conflict, Permanent, Unreachable
+from muster.checkpointing._model import Timeline
+from muster.checkpointing._persistent import _run_record
+from muster.checkpointing._persistent._run_record import RunRecord
+from muster.checkpointing._persistent._steps import Step
+from muster.checkpointing._persistent._store import ABSENT, Store
+from muster.checkpointing._persistent._stored_step import Staged
+
+OWNERS = "muster-owner"
+_ATTEMPTS = 4
+
+T = TypeVar("T")
+
+
+class Owner(abc.ABC):
+    """Makes every change that publishes or deletes a step. One thread uses it at a time.
+
+    The run record names the owner. Reading it before a change is not enough, since a job can be
+    paused between the two. So each subclass makes the change itself fail after a takeover.
+    """
+
+    def __init__(self, files: Store) -> None:
+        self.id, self._files = _model.new_id(), files
+        self._seen: RunRecord | None = None
+        self._saving = self._claimed = False
+
+    def see(self, record: RunRecord) -> None:
+        """Lets this job take over from `record`, unless it has begun to save before."""
+        if not self._saving:
+            self._seen = record
+
+    def begin_saving(self) -> None:
+        """From now on, a job that takes over replaces this one for good."""
+        self._saving = True
+
+    def check(self) -> RunRecord:
+        """The run record, if this job is the owner or may become it."""
+        record, seen = _run_record.read(self._files), self._seen
+        if record is None or seen is None or record.run != seen.run:
+            raise vanished(self._files)
+        unchanged = record.timeline.id == seen.timeline.id
+        if self._claimed:  # Only a claim that did not get written may be repeated.
+            unchanged &= record.owner == seen.owner
+        if record.owner != self.id and not unchanged:
+            raise Permanent(
+                f"Another job has started saving to {self._files.root}. "
+                "Stop one of the two, or give each its own directories."
+            )
+        return record
+
+    def create(self, run: str, timeline: Timeline, replaced: RunRecord | None) -> RunRecord:
+        """Writes the record of a run. If another job has just written one, returns that."""
+        wanted = RunRecord(run, timeline, self.id, replaced.version if replaced else ABSENT)
+
+        def attempt() -> RunRecord:
+            self._lock()
+            if (found := _run_record.read(self._files)) and found != replaced:
+                return found
+            self._write(wanted)
+            return wanted
+
+        return _retrying(attempt)
+
+    def hold(self, timeline: Timeline | None = None) -> RunRecord:
+        """Makes or keeps this job the owner, and records `timeline`. Returns the run record."""
+
+        def attempt() -> RunRecord:
+            record = self.check()
+            if self._lock():
+                record = self.check()
+            wanted = record._replace(owner=self.id, timeline=timeline or record.timeline)
+            self._seen, self._saving, self._claimed = record, True, True
+            if wanted != record:
+                self._write(wanted)
+            return wanted
+
+        return _retrying(attempt)
+
+    @abc.abstractmethod
+    def _lock(self) -> bool:
+        """Prepares `_write`, and returns whether the record must be read again afterwards."""
+
+    @abc.abstractmethod
+    def _write(self, record: RunRecord) -> None:
+        """Raises `Conflict` if another job may have written the record since it was read."""
+
+    @abc.abstractmethod
+    def cancel_predecessors(self, steps: list[Step]) -> None:
+        """After a takeover, makes the changes fail that earlier owners were about to make."""
+
+    @abc.abstractmethod
+    def clear_debris(self, steps: list[Step]) -> None:
+        """Deletes what unfinished uploads and deletions have left."""
+
+    @abc.abstractmethod
+    def stage(self, name: str, number: int) -> Staged:
+        """Says where to write the step `name`."""
+
+    @abc.abstractmethod
+    def publish(self, staged: Staged, name: str) -> None: ...
+
+    @abc.abstractmethod
+    def set_aside(self, step: Step) -> None:
+        """Moves a step out of the way of another with its number."""
+
+    @abc.abstractmethod
+    def delete(self, step: Step) -> None:
+        """A kill at any instant leaves the whole step, or nothing that looks like one."""
+
+
+def vanished(files: Store) -> Unreachable:
+    return Unreachable(f"{files.url(_run_record.RUN_RECORD)} has vanished or been replaced")
+
+
+def _retrying(attempt: Callable[[], T]) -> T:
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return attempt()
+        except Conflict:
+            continue
+    return attempt()

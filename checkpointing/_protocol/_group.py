@@ -1,0 +1,163 @@
+"""The processes of a job, as they vote and share their errors."""
+
+import abc
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+
+from muster import barrier
+from muster.barrier import _internal as _barrier
+from muster.barrier._internal import Scope
+from muster.checkpointing._base import CheckpointError, Permanent
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import describe_error, printable
+
+_MOST_CAUSES = 3
+
+
+class Group(abc.ABC):
+    """Every method that takes a `name` is collective."""
+
+    def __init__(self, timeout: float, store_timeout: float) -> None:
+        self.index, self.size = jax.process_index(), jax.process_count()
+        self.timeout = timeout
+        self.store_timeout = store_timeout  # For waits on a process that may be using the store.
+        self.abandoned: str | None = None  # Why this process takes part no more.
+
+    @abc.abstractmethod
+    def _vote(self, name: str, ballot: Any, timeout: float) -> list[tuple[int, Any]]: ...
+
+    @abc.abstractmethod
+    def _exchange(self, name: str, value: Any, timeout: float) -> list[Any]: ...
+
+    def abandon(self, error: BaseException | None) -> None:
+        """Fails this group's votes from now on, on every process."""
+        self.abandoned = self.abandoned or (cause(error) if error else "it was left")
+
+    def check(self) -> None:
+        if self.abandoned:
+            raise barrier.BarrierError(f"This manager has stopped: {self.abandoned}")
+
+    def vote(self, name: str, ballot: Any, timeout: float | None = None) -> list[tuple[int, Any]]:
+        """The distinct ballots, each with one process that cast it. None abstains."""
+        self.check()
+        if self.size == 1:
+            return [] if ballot is None else [(0, json.loads(json.dumps(ballot)))]
+        return self._vote(name, ballot, timeout or self.timeout)
+
+    @contextlib.contextmanager
+    def together(
+        self,
+        name: str,
+        problem: str,
+        timeout: float | None = None,
+        around_vote: contextlib.AbstractContextManager[None] | None = None,
+    ) -> Iterator[None]:
+        """If the block raises on any process, raises `problem` with the cause on all of them."""
+        error = None
+        try:
+            yield
+        except Exception as caught:
+            error = caught
+        with around_vote or contextlib.nullcontext():
+            failures = self.vote(name, error and _failure(error), timeout)
+        self._raise_any(problem, failures, error)
+
+    def lead(self, name: str, problem: str, produce: Callable[[], Any]) -> Any:
+        """Process 0 calls `produce`, and all get its JSON result or its error."""
+        error, ballot = _attempt(produce) if self.index == 0 else (None, None)
+        ((_, result),) = self.vote(name, ballot, self.store_timeout)
+        if "error" in result:
+            raise _kind([result])(f"{problem}: {result['error']}") from error
+        return result["value"]
+
+    def gather(
+        self, name: str, problem: str, produce: Callable[[], Any], timeout: float | None = None
+    ) -> list[Any]:
+        """Every process's JSON result of `produce`. Errors are shared as in `together`."""
+        error, own = _attempt(produce)
+        self.check()
+        if self.size == 1:
+            results = [json.loads(json.dumps(own))]
+        else:
+            results = self._exchange(name, own, timeout or self.timeout)
+        self._raise_any(problem, [(p, r) for p, r in enumerate(results) if "error" in r], error)
+        return [result["value"] for result in results]
+
+    def _raise_any(
+        self, problem: str, failures: list[tuple[int, Any]], own: Exception | None
+    ) -> None:
+        if failures:
+            causes = self.blame((process, failure["error"]) for process, failure in failures)
+            raise _kind(failure for _, failure in failures)(f"{problem}: {causes}") from own
+
+    def blame(self, causes: Iterable[tuple[int, str]]) -> str:
+        first: dict[str, int] = {}
+        for process, text in causes:
+            first.setdefault(text, process)
+        lines = [text if self.size == 1 else f"process {p}: {text}" for text, p in first.items()]
+        more = [f"and {len(lines) - _MOST_CAUSES} more"] if len(lines) > _MOST_CAUSES else []
+        return "\n  ".join(lines[:_MOST_CAUSES] + more)
+
+
+class BarrierGroup(Group):
+    """Votes at barriers, in a scope of its own."""
+
+    def __init__(self, scope: Scope, timeout: float, store_timeout: float) -> None:
+        super().__init__(timeout, store_timeout)
+        self._scope, self._coordinator = scope, _runtime.coordinator()
+
+    @property
+    def connected(self) -> bool:
+        """After `jax.distributed.shutdown`, a barrier would take this process for the whole job."""
+        return self.size > 1 and _runtime.coordinator() is self._coordinator
+
+    def check(self) -> None:
+        super().check()
+        if self.size > 1 and not self.connected:
+            raise barrier.BarrierError("JAX's distributed runtime has been shut down.")
+
+    def _vote(self, name: str, ballot: Any, timeout: float) -> list[tuple[int, Any]]:
+        with _barrier.scope_at(self._scope):
+            return _barrier.vote(ballot, name, timeout)
+
+    def _exchange(self, name: str, value: Any, timeout: float) -> list[Any]:
+        with _barrier.scope_at(self._scope):
+            return _barrier.gather_json(value, name, timeout)
+
+    def abandon(self, error: BaseException | None) -> None:
+        super().abandon(error)
+        if self.connected:
+            _barrier.abandon_scope(self._scope, error)
+
+
+def cause(error: BaseException) -> str:
+    text = str(error) if isinstance(error, CheckpointError) else describe_error(error)
+    return printable(text[:4000])
+
+
+def failure(problem: str, error: BaseException) -> CheckpointError:
+    """The error to keep from a background thread."""
+    if isinstance(error, CheckpointError):
+        return error
+    wrapped = CheckpointError(f"{problem}: {describe_error(error)}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    return {"error": cause(error), "permanent": isinstance(error, Permanent)}
+
+
+def _kind(failures: Iterable[dict[str, Any]]) -> type[CheckpointError]:
+    return Permanent if any(failure["permanent"] for failure in failures) else CheckpointError
+
+
+def _attempt(produce: Callable[[], Any]) -> tuple[Exception | None, dict[str, Any]]:
+    try:
+        return None, {"value": produce()}
+    except Exception as error:
+        return error, _failure(error)

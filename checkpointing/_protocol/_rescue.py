@@ -1,0 +1,72 @@
+"""Makes the newest committed step persistent when the processes do not all reach `close`.
+
+One process starts a rescue, and the others join it from their background threads, whatever their
+main threads are doing. It relies on no barrier and on nothing that the processes remember: they
+compare what their slots hold, as after a restart. See "The end of a job" in docs/architecture.md.
+"""
+
+import contextlib
+
+from muster.checkpointing import _model
+from muster.checkpointing._base import CheckpointError, Task
+from muster.checkpointing._protocol import _survey
+from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._protocol._saver import Saver
+from muster.checkpointing._protocol._upload import Upload
+from muster.runtime import _internal as _runtime
+
+
+class Rescue:
+    def __init__(self, job: Job, saver: Saver) -> None:
+        self._job, self._saver = job, saver
+        self._key = f"muster/rescue/{job.id}"
+        self._task = Task(job.saving, self._upload)
+        job.relay.on_request = self._task.start
+
+    def announce(self, error: BaseException | None) -> None:
+        """Ends the saves on every process, and tells them to stay for the rescue."""
+        with contextlib.suppress(_runtime.ServiceError):
+            if self._job.store and self._job.saves.connected and (store := _runtime.coordinator()):
+                store.set(self._key, b"")
+        self._job.saves.abandon(error)
+
+    @property
+    def announced(self) -> bool:
+        with contextlib.suppress(_runtime.ServiceError):
+            if self._job.saves.connected and (store := _runtime.coordinator()):
+                return store.get(self._key, 0) is not None
+        return self._task.started
+
+    def run(self) -> BaseException | None:
+        """For the `saving` thread. Returns why a step is not persistent, if one is not."""
+        job, history = self._job, self._saver.history_after_upload()
+        missing = history.owed or (history.newest and not history.is_persistent(history.newest))
+        # A process that has given up the uploads may not know of the last commit.
+        if job.store and (missing or job.uploads.abandoned or self._task.started):
+            self._task.run()
+        return self._task.error
+
+    def _upload(self) -> None:
+        job, relay = self._job, self._job.relay
+        try:
+            damaged = self._saver.history_after_upload().damaged
+            catalog = _survey.survey(job, relay, as_owner=True)
+            usable = [e for e in catalog.live if e.recoverable and e.save.id not in damaged]
+            # The newest comes first, since the job may be about to be killed.
+            wanted = [entry for entry in usable[-1:] if not entry.stored]
+            missed = _model.cut_short(usable, job.options.persistent)
+            wanted += [entry for entry in missed if entry not in wanted]
+            ids = relay.lead("choice", "Cannot upload", lambda: [e.save.id for e in wanted])
+            entries = {entry.save.id: entry for entry in catalog.live}
+            chosen = [entries[name] for name in ids]
+            upload = Upload(job, relay, chosen, self._saver.storage, self._saver.stats.copy())
+            upload.run()
+            if upload.error:
+                raise upload.error
+        except BaseException as error:
+            if not isinstance(error, CheckpointError):
+                relay.abandon(error)
+            raise
+        finally:
+            if not relay.abandoned:
+                relay.part(job.stall)

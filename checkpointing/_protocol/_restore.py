@@ -1,0 +1,184 @@
+"""Finds the newest step that every process can read whole, and reads it."""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from absl import logging
+
+from muster.checkpointing import _base, _model, _reading
+from muster.checkpointing._base import CheckpointError, Damage
+from muster.checkpointing._model import Catalog, Entry
+from muster.checkpointing._persistent import ForeignStep
+from muster.checkpointing._protocol import _group
+from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._pytree import Assembly, Mismatch
+from muster.runtime._internal import printable
+
+NOTHING_LEFT = (
+    "This run has committed checkpoints, but none can be recovered. Bring back the missing "
+    "hosts or files, or use empty directories to start over."
+)
+_READ_ABANDONED = "`muster export --abandoned` reads such a step."
+_MOST_REASONS = 8
+
+T = TypeVar("T")
+
+
+class Refusal(ValueError):
+    """Every process has refused the arguments of a restore."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """What `CheckpointManager.restore` returns.
+
+    Attributes:
+        step: The step that was restored.
+        state: The target's structure, with the saved values.
+        custom_metadata: What process 0 passed to `save`.
+        process_states: Every process's `process_state`, by its index in the job that saved.
+        sources: The bytes that this process took from "local", "peer" and "persistent".
+    """
+
+    step: int
+    state: Any = dataclasses.field(repr=False)
+    custom_metadata: Any
+    process_states: dict[int, Any] = dataclasses.field(repr=False)
+    sources: dict[str, int]
+    _process: tuple[int, int] = dataclasses.field(repr=False)
+
+    @property
+    def process_state(self) -> Any:
+        """What the process with this one's index saved. Raises if their number has changed."""
+        index, count = self._process
+        if len(self.process_states) != count:
+            raise ValueError(
+                f"Step {self.step} was saved by {len(self.process_states)} processes, but this "
+                f"job has {count}. Share out .process_states among them yourself."
+            )
+        return self.process_states[index]
+
+
+def restore(
+    job: Job, catalog: Catalog, target: Any, step: int | None, partial: bool
+) -> Restored | None:
+    """Collective. Marks the entries that turn out to be damaged."""
+    reasons = []
+    for entry in [entry for entry in reversed(catalog.live) if step in (None, entry.save.step)]:
+        try:
+            return _attempt(job, entry, target, partial)
+        except Damage as error:
+            reasons.append(f"step {entry.save.step}: {error}")
+            entry.damaged = True
+            if job.index == 0:
+                logging.warning("Cannot restore %s.", reasons[-1])
+        finally:
+            job.notice = b""
+            job.hang_up()
+    if step is None and not catalog.has_traces:
+        return None
+    reasons += map(printable, catalog.damage)
+    details = "".join(f"\n  {reason}" for reason in reasons[:_MOST_REASONS])
+    if step is not None:
+        steps = sorted({entry.save.step for entry in catalog.live if entry.recoverable})
+        stored = [entry.save.step for entry in catalog.known if entry.stored]
+        if step in stored and step not in [entry.save.step for entry in catalog.live]:
+            details += f"\n  a rollback has abandoned it. {_READ_ABANDONED}"
+        raise CheckpointError(
+            f"Cannot restore step {step}. The steps on hand are {steps}.{details}"
+        )
+    details = details or f"\n  a rollback has abandoned every step that is left. {_READ_ABANDONED}"
+    raise CheckpointError(NOTHING_LEFT + details)
+
+
+def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
+    step = entry.save.step
+    timeout = job.saves.store_timeout if entry.stored else job.options.timeout
+
+    def together(name: str, work: Callable[[], T]) -> T:
+        """All go on, all fall back, or all raise."""
+        error: Exception | None = None
+        try:
+            result = work()
+        except Exception as caught:
+            error = caught
+        kind = next((k for k in (Damage, Mismatch) if isinstance(error, k)), CheckpointError)
+        text = error and (str(error) if kind is Mismatch else _group.cause(error))
+        if not (ballots := job.saves.vote(name, text and [kind.__name__, text], timeout)):
+            return result
+        # Damage that one process has proved stands, whatever another could not reach.
+        for kind in (Damage, Mismatch, CheckpointError):
+            if causes := [(p, text) for p, (name, text) in ballots if name == kind.__name__]:
+                break
+        if kind is Damage:
+            raise Damage(job.saves.blame(causes))
+        if kind is Mismatch:
+            own = str(error) if isinstance(error, Mismatch) else job.saves.blame(causes)
+            raise Refusal(f"Cannot restore step {step}: {own}")
+        raise CheckpointError(f"Cannot restore step {step}: {job.saves.blame(causes)}") from error
+
+    if entry.save.timeline == _model.FOREIGN:
+        return together("read", lambda: _read_foreign(job, entry, target, partial))
+    reader = job.reader(entry)
+
+    def summarise() -> None:
+        if job.index != 0:
+            return
+        if not entry.recoverable:
+            lost = [bundle for bundle in entry.save.bundles if bundle not in entry.holders]
+            raise Damage(f"no host has {', nor '.join(map(reader.contents, lost[:3]))}")
+        job.notice = _base.encode_record(_reading.summarise_private(reader))
+
+    def read() -> Restored:
+        save = entry.save
+        if not save.private:
+            summary: dict[str, Any] = {"process_states": [None] * save.processes, "differing": []}
+        elif job.index == 0:
+            summary = _base.decode_record(job.notice, "the summary of the save")
+        else:
+            summary = job.peer(0).client.fetch({"ask": "notice"})
+        private = save.shared + job.index % save.processes
+        resized = save.processes != job.size
+        saved = _reading.saved_leaves(reader, private, summary["differing"], resized)
+        assembly = Assembly(target, saved, partial)
+        _reading.fill_targets(
+            reader, _reading.needed_shards(reader.layout, saved, private, assembly.wants)
+        )
+        states = dict(enumerate(map(_model.decode_value, summary["process_states"])))
+        metadata = _model.decode_value(reader.header["metadata"])
+        taken = _sources(**reader.taken)
+        return Restored(step, assembly.build(), metadata, states, taken, (job.index, job.size))
+
+    if entry.save.private or not entry.recoverable:
+        together("summary", summarise)
+    return together("read", read)
+
+
+def _read_foreign(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
+    assert job.store and entry.stored
+    stored = ForeignStep(job.store.files, entry.stored, job.options.persistent.item_name)
+    assembly = Assembly(target, stored.leaves, partial)
+    taken = _sources(persistent=stored.fill(assembly.wants))
+    states = dict.fromkeys(range(job.size))
+    process = job.index, job.size
+    return Restored(entry.save.step, assembly.build(), stored.metadata, states, taken, process)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A restore makes enough short-lived objects to set off a full collection, which can take
+    longer than the restore itself."""
+    enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _sources(local: int = 0, peer: int = 0, persistent: int = 0) -> dict[str, int]:
+    return {"local": local, "peer": peer, "persistent": persistent}

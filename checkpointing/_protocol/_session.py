@@ -1,0 +1,253 @@
+"""How a manager ends: by `close`, by an exception, by being dropped, or with the interpreter."""
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import pathlib
+import sys
+import types
+import weakref
+from collections.abc import Callable
+
+from absl import logging
+
+from muster import barrier
+from muster.checkpointing._base import CheckpointError, Task
+from muster.checkpointing._protocol import _group
+from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._protocol._preemption import Watch
+from muster.checkpointing._protocol._rescue import Rescue
+from muster.checkpointing._protocol._saver import Saver
+from muster.runtime import _internal as _runtime
+
+_GRACE = 2.0  # Seconds that a save in flight gets after an exception.
+_LAST_UPLOAD = "Cannot make the newest step persistent"
+
+_sessions: dict["Session", None] = {}  # Those that have not been released, oldest first.
+
+
+class Session:
+    """What outlives a manager until its last upload is over.
+
+    It ends once, in one task of the `saving` thread, so a caller may be interrupted at any time.
+    """
+
+    def __init__(self, job: Job, saver: Saver) -> None:
+        self._job, self._saver, self._pid = job, saver, os.getpid()
+        self._rescue = Rescue(job, saver)
+        self._ending: Task | None = None
+        self._reported = False  # Whether the caller has been told how it ended.
+        self._patience = _GRACE  # Seconds that an exception waits for the ending.
+        self.watch = Watch()
+        _sessions[self] = None
+        _finish_with_multiprocessing(self._pid)
+
+    @property
+    def _forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self._forked:
+            raise CheckpointError(
+                f"This CheckpointManager belongs to process id {self._pid}, and cannot be used in "
+                "a forked child. Save from the parent."
+            )
+
+    def check_open(self) -> None:
+        self.check_process()
+        if self._ending:
+            raise CheckpointError("This CheckpointManager is closed. Make a new one to go on.")
+
+    def _end(self, work: Callable[[], BaseException | None]) -> Task:
+        """Starts the ending, unless one has begun. Its result is the error to report."""
+
+        def end() -> BaseException | None:
+            try:
+                return work()
+            finally:
+                self._release()
+
+        self._ending = self._ending or Task(self._job.saving, end)
+        self._ending.start()
+        return self._ending
+
+    def _release(self) -> None:
+        self._job.close()
+        _sessions.pop(self, None)
+
+    def close(self) -> None:
+        try:
+            if self._forked or self._reported:
+                return
+            self._saver.wait(0)  # Starts a save whose caller was interrupted.
+            ending = self._end(self._close_soon() or self._close)
+            ending.wait()
+            self._release()
+            self._saver.settle()
+            self.watch.close()
+            self._reported = True
+        except BaseException:
+            self.watch.close()
+            raise
+        if error := self._saver.error or ending.result or ending.error:
+            raise error if isinstance(error, barrier.BarrierError) else _failure(error)
+
+    def _close_soon(self) -> Callable[[], BaseException | None] | None:
+        """After a SIGTERM and before the agreed step, the others may never come to `close`."""
+        job, error = self._job, sys.exception()
+        if job.size == 1 or not job.store or self.watch.step is not None or self._ending:
+            return None
+        if not self.watch.signalled:
+            return None
+        if error:  # As in a `finally`. The others may not even come to the save in flight.
+            self._saver.wait(_GRACE)
+            self._rescue.announce(error)
+
+        def rescue() -> BaseException | None:
+            self._rescue.announce(error)
+            return self._rescue.run()
+
+        return rescue
+
+    def _close(self) -> BaseException | None:
+        try:
+            self._saver.upload_the_rest()
+            return self._saver.upload_error
+        except BaseException as error:
+            self._rescue.announce(error)
+            self._job.stop_unless_shared(error)
+            failure = self._rescue.run()
+            if isinstance(error, barrier.BarrierError):  # It names the process that is missing.
+                return error if failure or isinstance(error, barrier.BarrierTimeout) else None
+            return failure
+
+    def leave(self) -> None:
+        """Ends as after a clean exit, in the background. Safe in any thread."""
+        if not self._forked:
+            self._saver.wait(0)
+            self._end(functools.partial(self._leave, None))
+            self.watch.close()
+
+    def _leave(self, error: BaseException | None) -> BaseException | None:
+        self._rescue.announce(error)
+        failure = self._rescue.run()
+        for problem in (None if error else self._saver.error, failure and _failure(failure)):
+            if problem:
+                logging.error("The manager was not closed, and cannot raise this: %s", problem)
+        return failure
+
+    def abandon(self, error: BaseException) -> None:
+        """Ends after an exception."""
+        self.start_abandoning(error)
+        self.finish_abandoning(error)
+
+    def start_abandoning(self, error: BaseException) -> None:
+        if self._forked or self not in _sessions:
+            return
+        job, preempted = self._job, self.watch.signalled
+        if self._ending:
+            self._patience = job.options.timeout if preempted else self._patience
+            return
+        self._reported = True  # A later `close` must not hide the error.
+        # At the agreed step of a preemption every process saves, and that save is worth a wait.
+        self._saver.wait(_GRACE if self.watch.step is None else max(_GRACE, job.stall))
+        if job.store and (preempted or self._rescue.announced):
+            if preempted:
+                message = "Uploading the newest step, as a SIGTERM came before this error: %s"
+                logging.warning(message, _group.cause(error))
+            self._rescue.announce(error)
+            self._patience = job.options.timeout
+            self._end(functools.partial(self._leave, error))
+        else:
+            job.abandon(error)
+            self._patience = 4 * _GRACE
+            self._end(lambda: self._saver.wait_for_upload(2 * _GRACE))
+
+    def finish_abandoning(self, error: BaseException, exiting: bool = False) -> None:
+        if self._forked:
+            return
+        # If the exception has only interrupted `close`, that goes on as long as the process does.
+        if self._ending and (self._reported or exiting):
+            if not self._ending.wait(self._patience):
+                self._job.abandon(error)
+                self._ending.wait(_GRACE)
+            self._release()
+        self.watch.close()
+
+    def wait_if_ending_in(self, directory: pathlib.Path | None) -> None:
+        here = directory is None or self._job.directory.resolve() == directory.resolve()
+        if self._ending and here and not self._forked:
+            self._ending.wait()
+            self._release()
+            self.watch.close()
+
+
+def _failure(error: BaseException) -> CheckpointError:
+    return _group.failure(_LAST_UPLOAD, error)
+
+
+def wait_for_ending(directory: pathlib.Path) -> None:
+    """Lets this process's earlier manager of a local directory finish its last upload."""
+    for session in list(_sessions):
+        session.wait_if_ending_in(directory)
+
+
+def _abandon_all(error: BaseException, meanwhile: Callable[[], None] = lambda: None) -> None:
+    sessions = list(_sessions)
+    try:
+        for session in sessions:
+            session.start_abandoning(error)
+    finally:
+        meanwhile()
+    for session in sessions:
+        session.finish_abandoning(error, exiting=True)
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
+def _on_crash(
+    kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
+) -> None:
+    """Not left to `_on_exit`, since a launcher may end the job as soon as it hears of the crash."""
+    report = functools.partial(_previous_hook, kind, error, traceback)
+    if _is_interactive():
+        report()
+    else:
+        _abandon_all(error, report)
+
+
+def _on_exit() -> None:
+    crash = None if _is_interactive() else sys.exception() or getattr(sys, "last_value", None)
+    if crash and not isinstance(crash, SystemExit):  # It has not come by `_on_crash`.
+        return _abandon_all(crash)
+    sessions = list(_sessions)
+    for session in sessions:
+        session.leave()
+    if sessions:
+        watch = Watch()  # A preemption must not cut the last upload short.
+        for session in sessions:
+            session.wait_if_ending_in(None)
+        watch.close()
+
+
+@functools.cache
+def _finish_with_multiprocessing(pid: int) -> None:
+    """A child that `multiprocessing` has forked runs its finalisers, but no exit handlers."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _on_exit, exitpriority=0)
+
+
+def _in_child() -> None:
+    if _sessions:
+        _runtime.skip_teardown()
+
+
+os.register_at_fork(after_in_child=_in_child)
+_previous_hook, sys.excepthook = sys.excepthook, _on_crash
+# Exit handlers run in reverse order, and `weakref` registers its own on first use. That one closes
+# fsspec's connections, so it must be registered before this one.
+weakref.finalize(_on_exit, int).detach()
+atexit.register(_on_exit)

@@ -1,0 +1,114 @@
+"""Copies committed saves from the slots to the persistent tier."""
+
+import collections
+import time
+from collections.abc import Sequence
+
+import jax
+from absl import logging
+
+from muster import barrier
+from muster.checkpointing import _base
+from muster.checkpointing._base import CheckpointError, Permanent, SaveStats
+from muster.checkpointing._model import Entry
+from muster.checkpointing._persistent import Staged, StepWriter, Storage
+from muster.checkpointing._protocol import _group
+from muster.checkpointing._protocol._group import Group
+from muster.checkpointing._protocol._job import Job
+
+_PAUSES = (0.25, 1.0)  # Seconds before each further try. After those, a later save takes over.
+
+
+class Upload:
+    """Every process runs one for the same saves, and all end with the same outcome."""
+
+    def __init__(
+        self,
+        job: Job,
+        group: Group,
+        entries: Sequence[Entry],
+        storage: Storage,
+        recent: Sequence[SaveStats],
+    ) -> None:
+        assert job.store
+        self._job, self._store, self._group = job, job.store, group
+        self.entries, self._storage = entries, storage
+        self._stats = {stats.step: stats for stats in recent}
+        self.error: CheckpointError | None = None
+        self.over: set[str] = set()  # The saves that are stored, or that never can be.
+        self.steps: list[int] | None = None  # What the tier holds afterwards.
+
+    def run(self) -> None:
+        for entry in self.entries:
+            try:
+                self._retry(entry)
+                self.over.add(entry.save.id)
+            except BaseException as error:
+                self.error = _group.failure(_failure(entry), error)
+                if isinstance(error, Permanent):
+                    self.over.add(entry.save.id)
+                if self._group.index == 0 and not self._group.abandoned:
+                    logging.error("%s", self.error)
+                if not isinstance(error, CheckpointError | barrier.BarrierError):
+                    raise
+
+    def _retry(self, entry: Entry) -> None:
+        for pause in _PAUSES:
+            try:
+                return self._attempt(entry)
+            except CheckpointError as error:
+                if isinstance(error, Permanent) or self._group.abandoned:
+                    raise
+                if self._group.index == 0:
+                    logging.warning("%s. Trying again.", error)
+            time.sleep(pause)
+        self._attempt(entry)
+
+    def _attempt(self, entry: Entry) -> None:
+        group, store, save, problem = self._group, self._store, entry.save, _failure(entry)
+        stats = self._stats.get(save.step) or SaveStats(save.step)
+        with _base.phase(stats, "upload_start"):
+            place = group.lead("upload start", problem, lambda: store.stage(save))
+        staged = Staged(*place) if place else None  # None if an earlier try got further than known.
+        writer = self._write(entry, staged, stats) if staged else None
+
+        def publish() -> list[int]:
+            if writer:
+                writer.finish(store.summary(save), str(jax.local_devices()[0]))
+            return store.publish(staged, save)
+
+        with _base.phase(stats, "upload_commit"):
+            self.steps = group.lead("upload commit", problem, publish)
+
+    def _write(self, entry: Entry, staged: Staged, stats: SaveStats) -> StepWriter:
+        job, group, options = self._job, self._group, self._job.options.persistent
+        files, reader = self._store.files, job.reader(entry)
+        writer = StepWriter(files, staged, options.item_name, reader, self._storage)
+        stats.bytes["upload"] = 0
+        deadline = time.monotonic() + options.timeout
+
+        def progress(count: int) -> None:
+            stats.bytes["upload"] += count
+            group.check()
+            if time.monotonic() > deadline:
+                raise TimeoutError("the upload ran out of time")
+
+        with (
+            group.together("upload", _failure(entry), group.store_timeout),
+            _base.phase(stats, "upload"),
+        ):
+            for bundle in _share(entry, job.index):
+                writer.write(job.index, bundle, progress)
+        return writer
+
+
+def _failure(entry: Entry) -> str:
+    return f"Cannot upload step {entry.save.step}"
+
+
+def _share(entry: Entry, process: int) -> list[int]:
+    """The bundles that a process uploads: each goes to its least busy holder."""
+    shares: dict[int, list[int]] = collections.defaultdict(list)
+    for bundle in entry.save.bundles:
+        shares[min(entry.holders[bundle], key=lambda p: len(shares[p]))].append(bundle)
+    return shares[process]

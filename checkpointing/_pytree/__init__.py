@@ -1,0 +1,8 @@
+"""Turns the user's tree into buffers at a save, and buffers into a tree at a restore.
+
+It is the only floor that moves data to or from devices.
+"""
+
+from muster.checkpointing._pytree._plan import Plan, signature
+from muster.checkpointing._pytree._snapshot import Snapshot
+from muster.checkpointing._pytree._targets import Assembly, Mismatch

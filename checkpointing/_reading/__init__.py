@@ -1,0 +1,13 @@
+"""Reads the shards of a save from any source, and verifies each against its checksum.
+
+The tiers above supply the sources.
+"""
+
+from muster.checkpointing._reading._audit import Finding, audit
+from muster.checkpointing._reading._gathering import (
+    fill_targets,
+    needed_shards,
+    saved_leaves,
+    summarise_private,
+)
+from muster.checkpointing._reading._reader import Reader, Source, batches

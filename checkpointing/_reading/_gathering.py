@@ -1,0 +1,101 @@
+"""Reads the boxes that a target wants out of the bundles of a save."""
+
+import collections
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from muster.checkpointing import _base, _model
+from muster.checkpointing._base import Damage
+from muster.checkpointing._model import Box, Layout, Piece, Saved, Want
+from muster.checkpointing._reading import _reader
+from muster.checkpointing._reading._reader import Reader
+
+Needs = dict[int, dict[tuple[int, Box], list[Want]]]
+
+
+def summarise_private(reader: Reader) -> dict[str, Any]:
+    """What every process needs to know of all the private bundles. One reads them for all."""
+    save = reader.save
+    bundles = save.bundles[save.shared :]
+    _base.in_parallel(reader.describe, bundles)
+    variants = collections.defaultdict(set)
+    with _base.parsing("the values of a process"):
+        for bundle in bundles:
+            description = reader.describe(bundle)
+            sums = {p.leaf: _reader.checksum_of(p, description) for p in reader.pieces(bundle)}
+            for i, (spec, value) in reader.layout.local_leaves(description).items():
+                variants[i].add((spec._replace(sharding=None), str(value), sums.get(i)))
+        return {
+            "process_states": [reader.describe(bundle)["process_state"] for bundle in bundles],
+            "differing": [i for i, found in variants.items() if len(found) > 1],
+        }
+
+
+def saved_leaves(
+    reader: Reader, private: int, differing: Iterable[int] = (), resized: bool = False
+) -> dict[int, Saved]:
+    """The save's leaves, with the host-local ones from the bundle `private`."""
+    layout, differing = reader.layout, set(differing)
+    description = reader.describe(private) if layout.local else {}
+    with _base.parsing("its list of leaves"):
+        local = layout.local_leaves(description) if layout.local else {}
+        saved = {}
+        for i, leaf in enumerate(layout.leaves):
+            spec, value = (leaf.spec, None) if leaf.spec else local[i]
+            shardings = layout.shardings if leaf.spec else description["shardings"]
+            sharding = None if spec.sharding is None else shardings[spec.sharding]
+            differs = i in differing
+            saved[i] = Saved(
+                leaf.path, spec, _model.decode_value(value), sharding, differs, differs and resized
+            )
+    return saved
+
+
+def needed_shards(
+    layout: Layout, specs: dict[int, Saved], private: int, wants: Iterable[Want]
+) -> Needs:
+    """By bundle, the shards that overlap a want, each with the wants that it serves. Pure."""
+    found: Needs = collections.defaultdict(lambda: collections.defaultdict(list))
+    for want in wants:
+        leaf = layout.leaves[want.leaf]
+        if leaf.spec is None:
+            found[private][want.leaf, _model.whole_box(specs[want.leaf].spec.shape)].append(want)
+            continue
+        for shard in _model.covering(want.box, leaf.shard):
+            found[layout.bundle_of(leaf, shard)][want.leaf, shard].append(want)
+    return found
+
+
+def fill_targets(reader: Reader, needed: Needs) -> None:
+    scratch = threading.Lock()  # Only one thread at a time holds a shard beyond the state itself.
+
+    def read(bundle: int) -> None:
+        served = needed[bundle]
+        exact: dict[Piece, Want] = {}
+        cut: list[Piece] = []
+        for piece in reader.pieces(bundle):
+            if wants := served.get((piece.leaf, piece.box)):
+                if len(wants) == 1 and wants[0].box == piece.box:
+                    exact[piece] = wants[0]
+                else:
+                    cut.append(piece)
+        if len(exact) + len(cut) != len(served):
+            raise Damage(f"bundle {bundle} lacks shards that the list of leaves puts in it")
+        for batch in _reader.batches(list(exact)):
+            reader.read(bundle, batch, [exact[piece].memory for piece in batch])
+        for batch in _reader.batches(cut, limit=1 << 20):
+            with scratch:
+                _scatter(batch, reader.load(bundle, batch), served)
+
+    _base.in_parallel(read, list(needed))
+
+
+def _scatter(
+    pieces: list[Piece], buffers: list[Any], served: dict[tuple[int, Box], list[Want]]
+) -> None:
+    for piece, buffer in zip(pieces, buffers, strict=True):
+        for want in served[piece.leaf, piece.box]:
+            common = _model.overlap(piece.box, want.box)
+            part = piece.view(buffer)[_model.box_slices(common, piece.box)]
+            want.array[_model.box_slices(common, want.box)] = part

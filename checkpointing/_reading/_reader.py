@@ -1,0 +1,150 @@
+"""Reads one save from all its copies, verifies every piece, and moves on from a bad copy."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+from absl import logging
+
+from muster.checkpointing import _base, _model
+from muster.checkpointing._base import Damage, Unreachable
+from muster.checkpointing._model import Bytes, Layout, Piece, Save
+from muster.runtime._internal import printable
+
+_BATCH_BYTES = 8 << 20  # Small enough to be checksummed while it is still in the cache.
+_BATCH_PIECES = 4096
+
+T = TypeVar("T")
+
+
+class Source(Protocol):
+    """Each call raises `Damage` or `Unreachable` if it cannot deliver."""
+
+    tier: str
+
+    def header(self, save: str) -> dict[str, Any]:
+        """The save's "table" and "metadata"."""
+
+    def describe(self, save: str, bundle: int) -> dict[str, Any]: ...
+
+    def read(
+        self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
+    ) -> str:
+        """Fills a padded buffer for each piece, unverified, and returns the name of the file."""
+
+
+def batches(pieces: Sequence[Piece], limit: int = _BATCH_BYTES) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if batch and (size + piece.nbytes > limit or len(batch) == _BATCH_PIECES):
+            yield batch
+            batch, size = [], 0
+        batch.append(piece)
+        size += piece.nbytes
+    if batch:
+        yield batch
+
+
+def checksum_of(piece: Piece, description: dict[str, Any]) -> str:
+    return str(description["checksums"][16 * piece.number : 16 * piece.number + 16])
+
+
+def intact(piece: Piece, buffer: Any, description: dict[str, Any]) -> bool:
+    return _base.checksum(buffer[: piece.nbytes]) == checksum_of(piece, description)
+
+
+class Reader:
+    def __init__(
+        self,
+        save: Save,
+        copies: Callable[[int | None], list[Source]],
+        layout: Layout | None = None,
+    ) -> None:
+        """`copies` lists a bundle's sources, nearest first, or for None those of the header."""
+        self.save, self._copies = save, copies
+        self.taken: collections.Counter[str] = collections.Counter()  # Bytes, by tier.
+        self._descriptions: dict[int, dict[str, Any]] = {}
+        self._silent: dict[Source, Unreachable] = {}
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+        if layout is not None:
+            self.layout = layout
+
+    @functools.cached_property
+    def header(self) -> dict[str, Any]:
+        return self._from_any(None, "its list of leaves", lambda s: s.header(self.save.id))
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        with _base.parsing("its list of leaves"):
+            return Layout.parse(self.header["table"])
+
+    def describe(self, bundle: int) -> dict[str, Any]:
+        if bundle not in self._descriptions:
+            ask = lambda source: source.describe(self.save.id, bundle)  # noqa: E731
+            self._descriptions[bundle] = self._from_any(bundle, self.contents(bundle), ask)
+        return self._descriptions[bundle]
+
+    def contents(self, bundle: int) -> str:
+        """Names what is in a bundle."""
+        if bundle >= self.save.shared:
+            return f"the values of process {bundle - self.save.shared}"
+        first, *rest = self.layout.shared_pieces(bundle)
+        return self._name(first) + (f" and {len(rest)} more shards" if rest else "")
+
+    def _name(self, piece: Piece) -> str:
+        ranges = ", ".join(f"{start}:{stop}" for start, stop in piece.box)
+        return f"{_model.label(self.layout.leaves[piece.leaf].path)}[{ranges}]"
+
+    def pieces(self, bundle: int) -> list[Piece]:
+        description = self.describe(bundle)
+        with _base.parsing(f"the description of bundle {bundle}"):
+            return self.layout.pieces(bundle, description)
+
+    def read(self, bundle: int, pieces: list[Piece], buffers: Sequence[Any]) -> None:
+        """Fills one padded buffer for each piece, taking each from the first good copy."""
+        description = self.describe(bundle)
+        wanted = {piece: memoryview(data) for piece, data in zip(pieces, buffers, strict=True)}
+
+        def read_from(source: Source) -> None:
+            name = source.read(self.save.id, bundle, list(wanted), list(wanted.values()))
+            good = [piece for piece, data in wanted.items() if intact(piece, data, description)]
+            with self._lock:
+                self.taken[source.tier] += sum(piece.nbytes for piece in good)
+            for piece in good:
+                del wanted[piece]
+            if wanted:
+                raise Damage(f"{name} has wrong bytes for {self._name(next(iter(wanted)))}")
+
+        self._from_any(bundle, self._name(pieces[0]), read_from)
+
+    def load(self, bundle: int, pieces: list[Piece]) -> list[Bytes]:
+        buffers = [_model.allocate(piece.nbytes) for piece in pieces]
+        self.read(bundle, pieces, buffers)
+        return buffers
+
+    def _from_any(self, bundle: int | None, what: str, ask: Callable[[Source], T]) -> T:
+        problems: list[Damage | Unreachable] = []
+        for source in self._copies(bundle):
+            try:
+                if source in self._silent:  # One wait for a stalled peer is enough.
+                    raise self._silent[source]
+                return ask(source)
+            except Unreachable as error:
+                self._silent[source] = error
+                problems.append(error)
+            except Damage as error:
+                problems.append(error)
+            self._warn(printable(problems[-1]))
+        if not problems:
+            raise Damage(f"no host has {what}")
+        proven = all(isinstance(problem, Damage) for problem in problems)
+        raise (Damage if proven else Unreachable)("; ".join(map(str, problems)))
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warned and len(self._warned) < 20:
+            self._warned.add(problem)
+            logging.warning("Step %d: %s.", self.save.step, problem)

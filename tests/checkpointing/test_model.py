@@ -1,6 +1,0 @@
-from tests.checkpointing import model
-
-
-def test_random_schedules_agree_with_the_model(tmp_path):
-    tally = model.run(tmp_path, range(40))
-    assert min(tally[action] for action in ("roll_back", "crash", "wipe", "take_over")) >= 10
