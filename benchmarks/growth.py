@@ -20,7 +20,7 @@ from muster import barrier
 from muster.checkpointing._base import _records
 from muster.checkpointing._model import _catalog, _layout, _placement
 from muster.checkpointing._model._leaves import Spec
-from muster.checkpointing._model._timeline import Save, Timeline
+from muster.checkpointing._model._timeline import SaveInfo, Timeline
 from muster.runtime import _jax
 
 
@@ -151,11 +151,11 @@ def hosts(_):
     """1,000 leaves under pure FSDP, eight devices to a host, a tenth of them replicated."""
     rows = []
     for count in (128, 1024, 10_000):
-        sites = [_placement.Site(p // 256, str(p), p) for p in range(count)]
+        locations = [_placement.Location(p // 256, str(p), p) for p in range(count)]
         grids = [[(cell // 8,) for cell in range(8 * count)], [tuple(range(count))]]
         leaves = [(0, 4096)] * 900 + [(1, 4096)] * 100
         start = time.perf_counter()
-        placement = _placement.place_bundles(sites, 2, grids, leaves)
+        placement = _placement.place_bundles(locations, 2, grids, leaves)
         table = [
             _layout.Leaf(
                 ("layer", i, "kernel"),
@@ -175,7 +175,7 @@ def hosts(_):
 
         timeline = Timeline.first()
         saves = [
-            Save(f"{timeline.id}-{step}", timeline.id, step, count, layout.shared)
+            SaveInfo(f"{timeline.id}-{step}", timeline.id, step, count, layout.shared)
             for step in (1, 2)
         ]
         inventories = [

@@ -50,11 +50,11 @@ class CheckpointManager:
         _runtime.hold_spare_at(Point.MANAGER)
         job = self._job = Job(options, persistent_directory is not None)
         try:
-            store, directory = None, _local.local_path(local_directory)
+            persistent, directory = None, _local.local_path(local_directory)
             if persistent_directory is not None:
-                store = PersistentTier(persistent_directory, options.persistent)
+                persistent = PersistentTier(persistent_directory, options.persistent)
             _protocol.wait_for_ending(directory)
-            job.open(directory, store)
+            job.open(directory, persistent)
             self._saver = Saver(job, _protocol.survey(job, job.saves, self._verify_on_open))
             self._session = _protocol.Session(job, self._saver)
         except BaseException as error:
@@ -91,12 +91,12 @@ class CheckpointManager:
         step, saver = self._step(step), self._saver
         self._watch.reached(step)
         force = bool(force) or step == self._watch.step
-        latest = saver.ledger.latest()
+        latest = saver.view.latest()
         if latest is not None and (step < latest or (step == latest and force)):
             saver.settle()  # If that save has failed, it no longer counts.
             saver.raise_error()
-        ledger = saver.ledger
-        latest = ledger.latest()
+        view = saver.view
+        latest = view.latest()
         if latest is not None and step < latest:
             raise ValueError(
                 f"Cannot save step {step}: the latest step is {latest}. To go back, "
@@ -104,11 +104,11 @@ class CheckpointManager:
             )
         if step == latest and not force:
             return False
-        if step in ledger.local_steps() and not saver.needs_timeline_for(step):
+        if step in view.local_steps() and not saver.needs_timeline_for(step):
             saved = saver.persist(step)
         else:
-            upload = ledger.upload_due(step) or (force and ledger.has_store)
-            if saved := force or upload or ledger.local_due(step):
+            upload = view.upload_due(step) or (force and view.has_persistent)
+            if saved := force or upload or view.local_due(step):
                 saver.save(step, state, process_state, custom_metadata, force, upload)
         if saved and not self._job.options.enable_async_checkpointing:
             saver.settle(uploads=True)
@@ -155,19 +155,19 @@ class CheckpointManager:
 
     def latest_step(self) -> int | None:
         """The newest step in any tier, counting a save as soon as it is accepted."""
-        return self._saver.ledger.latest()
+        return self._saver.view.latest()
 
     def all_steps(self) -> list[int]:
         """The steps in any tier, in order."""
-        return self._saver.ledger.steps()
+        return self._saver.view.steps()
 
     def should_save(self, step: int) -> bool:
         """Whether `save` would save this step."""
-        step, ledger = self._step(step), self._saver.ledger
-        latest = ledger.latest()
+        step, view = self._step(step), self._saver.view
+        latest = view.latest()
         if latest is not None and step <= latest:
             return False
-        return step == self._watch.step or ledger.upload_due(step) or ledger.local_due(step)
+        return step == self._watch.step or view.upload_due(step) or view.local_due(step)
 
     def reached_preemption(self, step: int) -> bool:
         """Whether the job should stop, after a SIGTERM to any process. Every process calls it.

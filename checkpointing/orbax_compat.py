@@ -124,7 +124,7 @@ class CheckpointManager:
     def _save_dataset(self, step: int, args: Any, custom_metadata: dict[str, Any] | None) -> None:
         datasets = self._dataset_manager()
         # The oldest step is gone only once the save in flight has committed.
-        needed = {*self.all_steps(), *self._manager._saver.ledger.held} - {step}
+        needed = {*self.all_steps(), *self._manager._saver.view.held} - {step}
         for old in set(datasets.all_steps()) - needed:
             if old <= step:  # Later ones count until this save has abandoned them.
                 datasets.delete(old)

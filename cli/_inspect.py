@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from muster.checkpointing import _internal as _checkpointing
-from muster.checkpointing._internal import Entry, Gone, Run, Saved
+from muster.checkpointing._internal import Entry, Gone, Run, SavedLeaf
 from muster.cli import _terminal
 from muster.runtime._internal import describe_size
 
@@ -122,7 +122,9 @@ def _describe(run: Run, only_abandoned: bool) -> dict[str, Any]:
             "local_bytes": run.local_bytes(entry),
             "persistent_bytes": run.stored_bytes(entry),
             "hosts_to_spare": run.spare_hosts(entry),
-            "path": run.store.files.url(entry.stored) if run.store and entry.stored else None,
+            "path": run.persistent.store.url(entry.stored)
+            if run.persistent and entry.stored
+            else None,
         }
         for entry in sorted(run.catalog.known, key=lambda entry: entry.save.step)
         if not only_abandoned or run.status(entry) == "abandoned"
@@ -130,7 +132,7 @@ def _describe(run: Run, only_abandoned: bool) -> dict[str, Any]:
     return {"run": run.id, "hosts": len(run.hosts), "steps": steps, "problems": run.problems}
 
 
-def _print_tree(leaves: dict[int, Saved], as_json: bool) -> None:
+def _print_tree(leaves: dict[int, SavedLeaf], as_json: bool) -> None:
     rows = []
     for path, spec, value, *_ in leaves.values():
         dtype = f"key<{spec.key_impl}>" if spec.key_impl else spec.dtype or type(value).__name__

@@ -35,8 +35,8 @@ def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
     for entry in entries:
         step = entry.save.step
         if entry.save.timeline == _checkpointing.FOREIGN:
-            assert run.store and entry.stored
-            place = run.store.files.url(entry.stored)
+            assert run.persistent and entry.stored
+            place = run.persistent.store.url(entry.stored)
             raise _terminal.UsageError(f"Orbax wrote step {step}, so Orbax can open {place}.")
         try:
             with run.reading(entry) as reader, _terminal.progress() as progress:
@@ -86,26 +86,26 @@ def _has_local_runs(directory: str) -> bool:
 
 
 def _clean_steps(directory: str, names: list[str], everything: bool, as_json: bool) -> None:
-    run = next((run for run in _inspect.open_runs([directory], None) if run.store), None)
-    if not run or not run.store:
+    run = next((run for run in _inspect.open_runs([directory], None) if run.persistent), None)
+    if not run or not run.persistent:
         raise _terminal.UsageError(f"{directory} is not a persistent directory.")
-    files, entries = run.store.files, [entry for entry in run.abandoned if entry.stored]
+    store, entries = run.persistent.store, [entry for entry in run.abandoned if entry.stored]
     steps = sorted({entry.save.step for entry in entries})
     for name in names:
         if not name.isdecimal() or int(name) not in steps:
             raise _terminal.UsageError(
-                f"{run.store.root} has no abandoned step {name}. It has: {steps or 'none'}."
+                f"{run.persistent.root} has no abandoned step {name}. It has: {steps or 'none'}."
             )
     rows: list[tuple[Any, ...]] = []
     for entry in entries:
         assert entry.stored
         size = run.stored_bytes(entry)
         if removed := entry.save.step in map(int, names) if names else everything:
-            _checkpointing.remove_abandoned(files, entry.stored, entry.save)
+            _checkpointing.remove_abandoned(store, entry.stored, entry.save)
         status = "removed" if removed else "abandoned"
-        rows.append((entry.save.step, files.url(entry.stored), size, status))
-    if everything and not names and (size := _checkpointing.remove_remains(files)):
-        rows.append((None, files.url(_checkpointing.ASIDE), size, "removed"))
+        rows.append((entry.save.step, store.url(entry.stored), size, status))
+    if everything and not names and (size := _checkpointing.remove_remains(store)):
+        rows.append((None, store.url(_checkpointing.ASIDE), size, "removed"))
     if as_json:
         keys = ("step", "path", "bytes", "status")
         return _terminal.print_json([dict(zip(keys, row, strict=True)) for row in rows])

@@ -112,8 +112,8 @@ def has_preemption_service() -> bool:
 
 def preemption_noticed() -> bool:
     """Whether JAX has seen a SIGTERM on any process. It looks for one once a second."""
-    store = coordinator()
-    return store is not None and store.get("RECEIVED_PREEMPTION_NOTICE", 0) is not None
+    service = coordinator()
+    return service is not None and service.get("RECEIVED_PREEMPTION_NOTICE", 0) is not None
 
 
 def skip_teardown() -> None:

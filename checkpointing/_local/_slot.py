@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import Mark, Save, Timeline
+from muster.checkpointing._model import SaveInfo, Timeline, UploadMark
 
 State = Literal["json", "pending", "free"]  # The manifest's suffix. A rename changes the state.
 STATES: tuple[State, ...] = ("json", "pending", "free")
@@ -132,12 +132,12 @@ class Extent(NamedTuple):
 
 @dataclasses.dataclass
 class Manifest:
-    save: Save
+    save: SaveInfo
     timeline: Timeline
     metadata: list[Any] | None
     table: bytes | dict[str, Any]  # As it was written, or as it was read.
     bundles: dict[int, Extent]
-    upload: Mark = None
+    upload: UploadMark = None
 
     def encode(self) -> bytes:
         fields = {
@@ -162,7 +162,7 @@ class Manifest:
             for extent in bundles.values():
                 if extent.file not in DATA or min(extent.offset, extent.size) < 0:
                     raise ValueError(f"a bundle lies at {extent[:3]}")
-            save, timeline = Save.parse(record["save"]), Timeline.parse(record["timeline"])
+            save, timeline = SaveInfo.parse(record["save"]), Timeline.parse(record["timeline"])
             return cls(
                 save, timeline, record["metadata"], record["table"], bundles, record.get("upload")
             )

@@ -13,13 +13,13 @@ from muster.checkpointing import _base
 from muster.checkpointing._base import Damage
 from muster.checkpointing._local import _directory, _slot
 from muster.checkpointing._local._slot import Extent, Manifest, Slot
-from muster.checkpointing._model import Holding, Inventory, Mark, Timeline
+from muster.checkpointing._model import Holding, Inventory, Timeline, UploadMark
 
 
 class LocalTier:
-    def __init__(self, path: pathlib.Path, lane: int = 0, lanes: int = 1) -> None:
-        """The `lanes` processes that share the run's directory deal its slots among them."""
-        self.path, self._lane, self._lanes = path, lane, lanes
+    def __init__(self, path: pathlib.Path, position: int = 0, sharers: int = 1) -> None:
+        """Of the `sharers` processes that use the directory, this one is at `position`."""
+        self.path, self._position, self._sharers = path, position, sharers
         self._lock = threading.RLock()
         self._slots: dict[str, Slot] = {}
         self.problems: list[str] = []  # What the last scan found wrong.
@@ -37,7 +37,9 @@ class LocalTier:
             files = []
         matches = map(_directory.SLOT_FILE.fullmatch, files)
         names = {
-            f"slot-{m[1]}-{m[2]}" for m in matches if m and int(m[1]) % self._lanes == self._lane
+            f"slot-{m[1]}-{m[2]}"
+            for m in matches
+            if m and int(m[1]) % self._sharers == self._position
         }
         with self._lock:
             self._slots = {n: self._slots.get(n) or Slot(self.path / n) for n in sorted(names)}
@@ -71,10 +73,10 @@ class LocalTier:
             self.problems.append(str(error))
             return []
 
-    def record(self, timeline: Timeline, store: str | None, is_new: bool) -> None:
+    def record(self, timeline: Timeline, persistent: str | None, is_new: bool) -> None:
         path = self.path / _directory.TIMELINE
-        if self._lane == 0 and (is_new or not path.exists()):
-            data = _base.encode_record({"timeline": timeline._asdict(), "store": store})
+        if self._position == 0 and (is_new or not path.exists()):
+            data = _base.encode_record({"timeline": timeline._asdict(), "store": persistent})
             _slot.write_then_rename(data, path.with_name(f"{path.name}.new"), path)
 
     def confirm(self, committed: Collection[str]) -> None:
@@ -86,7 +88,7 @@ class LocalTier:
     def holding(self, save: str) -> list[Slot]:
         return [slot for slot in self.slots if (m := slot.manifest) and m.save.id == save]
 
-    def mark(self, save: str, upload: Mark) -> None:
+    def mark(self, save: str, upload: UploadMark) -> None:
         """Notes in a committed save's manifest that it is to be uploaded, for after a crash."""
         for slot in self.holding(save):
             assert slot.manifest
@@ -117,7 +119,7 @@ class LocalTier:
     def acquire(self) -> Slot:
         with self._lock:
             if not (free := self._free_slots()):
-                names = (f"slot-{self._lane}-{number}" for number in itertools.count())
+                names = (f"slot-{self._position}-{number}" for number in itertools.count())
                 name = next(name for name in names if name not in self._slots)
                 free = [self._slots.setdefault(name, Slot(self.path / name))]
         free[0].prepare()

@@ -9,8 +9,8 @@ from muster.checkpointing._model._catalog import (
     Holding,
     Inventory,
     Listing,
-    Mark,
     Stored,
+    UploadMark,
     join_catalog,
 )
 from muster.checkpointing._model._history import History, cut_short, retained
@@ -21,7 +21,7 @@ from muster.checkpointing._model._layout import (
     Layout,
     Leaf,
     Piece,
-    Want,
+    TargetShard,
     allocate,
     box_of,
     box_shape,
@@ -37,7 +37,7 @@ from muster.checkpointing._model._leaves import (
     LARGEST_PROCESS_STATE,
     PYTHON_TYPES,
     Path,
-    Saved,
+    SavedLeaf,
     Shape,
     Shardings,
     Spec,
@@ -53,6 +53,6 @@ from muster.checkpointing._model._leaves import (
     path_of,
     spec_of,
 )
-from muster.checkpointing._model._placement import Replicas, Site, place_bundles
+from muster.checkpointing._model._placement import Location, Replicas, place_bundles
 from muster.checkpointing._model._shardings import ShardingRecord, rebuild_sharding
-from muster.checkpointing._model._timeline import FOREIGN, Save, Timeline, new_id
+from muster.checkpointing._model._timeline import FOREIGN, SaveInfo, Timeline, new_id

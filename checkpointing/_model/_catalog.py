@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
-from muster.checkpointing._model._timeline import Save, Timeline
+from muster.checkpointing._model._timeline import SaveInfo, Timeline
 
 # Whether a save was meant for the persistent tier: as that very step, or as an ordinary upload.
-Mark = Literal["keep", "due", None]
+UploadMark = Literal["keep", "due", None]
 
 
 class Holding(TypedDict):
     save: dict[str, Any]
     committed: bool
     bundles: list[int]
-    upload: Mark
+    upload: UploadMark
 
 
 class Inventory(TypedDict):
@@ -41,12 +41,12 @@ class Listing(TypedDict):
 
 @dataclasses.dataclass(eq=False)
 class Entry:
-    save: Save
+    save: SaveInfo
     committed: bool = False
     holders: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # By bundle.
     stored: str | None = None  # Its directory in the persistent tier.
     damaged: bool = False  # A restore has found that no copy of some piece is good.
-    upload: Mark = None
+    upload: UploadMark = None
 
     def holders_of(self, bundle: int | None) -> set[int]:
         """For None, those that hold any bundle."""
@@ -60,12 +60,12 @@ class Entry:
         return len(self.save.bundles) - sum(b in self.save.bundles for b in self.holders)
 
     @property
-    def local(self) -> bool:
+    def whole_locally(self) -> bool:
         return self.lost == 0 and (bool(self.holders) or self.stored is None)
 
     @property
     def recoverable(self) -> bool:
-        return not self.damaged and (self.stored is not None or self.local)
+        return not self.damaged and (self.stored is not None or self.whole_locally)
 
 
 @dataclasses.dataclass
@@ -90,7 +90,7 @@ def join_catalog(inventories: Sequence[Inventory], listing: Listing | None) -> C
 
     def entry_for(fields: dict[str, Any]) -> Entry:
         if fields["id"] not in entries:
-            entries[fields["id"]] = Entry(Save.parse(fields))
+            entries[fields["id"]] = Entry(SaveInfo.parse(fields))
         return entries[fields["id"]]
 
     for process, inventory in enumerate(inventories):

@@ -39,7 +39,7 @@ class History:
         usable = [entry for entry in catalog.live if entry.recoverable]
         earlier = [entry for entry in usable if base is not None and entry.save.step <= base]
         later = [entry for entry in catalog.live if base is None or entry.save.step > base]
-        kept = [entry for entry in earlier if entry.local][-options.local.max_to_keep :]
+        kept = [entry for entry in earlier if entry.whole_locally][-options.local.max_to_keep :]
         owed = cut_short(earlier, options.persistent)
         current = catalog.timeline or Timeline.first()
         if timeline:

@@ -47,7 +47,7 @@ class Piece(NamedTuple):
         return np.ndarray(box_shape(self.box), dtype_from(self.dtype), buffer, offset)
 
 
-class Want(NamedTuple):
+class TargetShard(NamedTuple):
     """A box of a leaf that this process needs, and the padded memory for it."""
 
     leaf: int
@@ -171,7 +171,7 @@ class Layout:
         """`empties` are the nodes without leaves, such as None, which Orbax wants to know."""
         self.leaves, self.maps, self.shardings, self.empties = leaves, maps, shardings, empties
         self.shared = 1 + max(map(max, maps), default=-1)
-        self.local = [i for i, leaf in enumerate(leaves) if leaf.spec is None]
+        self.private_leaves = [i for i, leaf in enumerate(leaves) if leaf.spec is None]
         self._users = collections.defaultdict(list)
         for i, leaf in enumerate(leaves):
             self._users[leaf.map].append(i)
@@ -211,14 +211,16 @@ class Layout:
         return self._cache[bundle]
 
     def private_pieces(self, specs: list[Spec]) -> list[Piece]:
-        return _pieces([(i, whole_box(s.shape), s) for i, s in zip(self.local, specs, strict=True)])
+        return _pieces(
+            [(i, whole_box(s.shape), s) for i, s in zip(self.private_leaves, specs, strict=True)]
+        )
 
     def pieces(self, bundle: int, description: dict[str, Any]) -> list[Piece]:
         if bundle < self.shared:
             return self.shared_pieces(bundle)
         return self.private_pieces([*map(Spec.parse, description["specs"])])
 
-    def local_leaves(self, description: dict[str, Any]) -> dict[int, tuple[Spec, Any]]:
+    def private_values(self, description: dict[str, Any]) -> dict[int, tuple[Spec, Any]]:
         """Each host-local leaf's spec in a private bundle, and a Python leaf's encoded value."""
-        entries = zip(self.local, description["specs"], description["values"], strict=True)
+        entries = zip(self.private_leaves, description["specs"], description["values"], strict=True)
         return {i: (Spec.parse(spec), value) for i, spec, value in entries}

@@ -61,7 +61,7 @@ def _checked_spec(*fields: Any) -> Spec:
     return spec
 
 
-class Saved(NamedTuple):
+class SavedLeaf(NamedTuple):
     """One leaf of a checkpoint, as this process is to get it."""
 
     path: Path

@@ -10,7 +10,7 @@ import numpy as np
 Replicas = tuple[int, ...]  # The processes whose devices hold a shard.
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """Where a process keeps its files. Processes on one `host` share a directory."""
 
     slice: int
@@ -30,7 +30,7 @@ class Placement(NamedTuple):
 
 
 def place_bundles(
-    sites: Sequence[Site],
+    locations: Sequence[Location],
     copies: int,
     grids: Sequence[Sequence[Replicas]],
     leaves: Sequence[tuple[int, int]],
@@ -43,10 +43,10 @@ def place_bundles(
         grids: For each distinct sharding, the replicas of each cell.
         leaves: For each leaf, its grid and the bytes of one shard.
     """
-    lanes = _deal([min(map(len, grid)) for grid in grids], leaves)
+    portions = _deal([min(map(len, grid)) for grid in grids], leaves)
     weights: dict[tuple[int, int], int] = collections.defaultdict(int)
-    for (grid, nbytes), lane in zip(leaves, lanes, strict=True):
-        weights[grid, lane] += nbytes
+    for (grid, nbytes), portion in zip(leaves, portions, strict=True):
+        weights[grid, portion] += nbytes
     numbers = {key: number for number, key in enumerate(weights)}
 
     groups: dict[Replicas, int] = {}
@@ -54,29 +54,31 @@ def place_bundles(
     bundles: dict[tuple[int, int], int] = {}
     sizes: dict[int, int] = collections.defaultdict(int)
     maps = []
-    for (grid, lane), weight in weights.items():
-        maps.append([bundles.setdefault((group, lane), len(bundles)) for group in grouped[grid]])
+    for (grid, portion), weight in weights.items():
+        maps.append([bundles.setdefault((group, portion), len(bundles)) for group in grouped[grid]])
         for bundle in maps[-1]:
             sizes[bundle] += weight
 
-    spreader = _Spreader(sites, copies)
+    spreader = _Spreader(locations, copies)
     members = [np.array(replicas) for replicas in groups]
     shared = spreader.spread([(members[group], sizes[b]) for (group, _), b in bundles.items()])
-    private = spreader.spread([(np.array([p]), 1) for p in range(len(sites))], tag_along=True)
-    leaf_maps = [numbers[grid, lane] for (grid, _), lane in zip(leaves, lanes, strict=True)]
+    private = spreader.spread([(np.array([p]), 1) for p in range(len(locations))], tag_along=True)
+    leaf_maps = [
+        numbers[grid, portion] for (grid, _), portion in zip(leaves, portions, strict=True)
+    ]
     return Placement(leaf_maps, maps, shared + private)
 
 
 def _deal(replication: list[int], leaves: Sequence[tuple[int, int]]) -> list[int]:
-    """Deals leaves with n replicas into n lanes of equal bytes, so that all can share the work."""
-    heaps = {count: [(0, lane) for lane in range(count)] for count in replication}
-    lanes = [0] * len(leaves)
+    """Deals leaves with n replicas into n equal portions, so that the replicas share the work."""
+    heaps = {count: [(0, portion) for portion in range(count)] for count in replication}
+    portions = [0] * len(leaves)
     for i in sorted(range(len(leaves)), key=lambda i: -leaves[i][1]):
         grid, nbytes = leaves[i]
         heap = heaps[replication[grid]]
-        load, lanes[i] = heap[0]
-        heapq.heapreplace(heap, (load + nbytes, lanes[i]))
-    return lanes
+        load, portions[i] = heap[0]
+        heapq.heapreplace(heap, (load + nbytes, portions[i]))
+    return portions
 
 
 def _numbered(values: Sequence[Hashable]) -> Any:
@@ -85,8 +87,8 @@ def _numbered(values: Sequence[Hashable]) -> Any:
 
 
 class _Spreader:
-    def __init__(self, sites: Sequence[Site], copies: int) -> None:
-        self._slices, self._machines, self._hosts = map(_numbered, zip(*sites, strict=True))
+    def __init__(self, locations: Sequence[Location], copies: int) -> None:
+        self._slices, self._machines, self._hosts = map(_numbered, zip(*locations, strict=True))
         self._copies = min(copies, int(self._hosts.max()) + 1)
         self._ring = np.argsort(np.lexsort((self._hosts, self._machines, self._slices)))
         # For each writer, the replication and the keepers of its least replicated bundle.

@@ -15,8 +15,8 @@ ShardingRecord = dict[str, Any] | None
 @functools.lru_cache(maxsize=256)
 def describe_sharding(sharding: jax.sharding.Sharding, committed: bool) -> ShardingRecord:
     """Devices are named by position, in the job or in the process, because their ids can change."""
-    local = sharding.is_fully_addressable and jax.process_count() > 1
-    pool = jax.local_devices() if local else jax.devices()
+    addressable = sharding.is_fully_addressable and jax.process_count() > 1
+    pool = jax.local_devices() if addressable else jax.devices()
     position = {device: i for i, device in enumerate(pool)}
     if not sharding.device_set <= position.keys():
         return None
@@ -34,7 +34,7 @@ def describe_sharding(sharding: jax.sharding.Sharding, committed: bool) -> Shard
         "spec": [_names(entry) for entry in sharding.spec],
         "order": None if order == list(range(len(pool))) else order,
         "pool": len(pool),
-        "local": local,
+        "local": addressable,
         "memory": memory,
     }
 

@@ -11,7 +11,7 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-class Save(NamedTuple):
+class SaveInfo(NamedTuple):
     """What identifies one save. Two saves of the same step have different ids."""
 
     id: str
@@ -50,15 +50,15 @@ class Timeline(NamedTuple):
         ancestors = {str(name): int(step) for name, step in fields["ancestors"].items()}
         return cls(int(fields["number"]), str(fields["id"]), ancestors, list(fields["dropped"]))
 
-    def counts(self, save: Save) -> bool:
+    def counts(self, save: SaveInfo) -> bool:
         if save.timeline == FOREIGN:
             return save.id not in self.dropped
         return save.timeline == self.id or save.step <= self.ancestors.get(save.timeline, -1)
 
-    def knows(self, save: Save) -> bool:
+    def knows(self, save: SaveInfo) -> bool:
         return save.timeline in (FOREIGN, self.id) or save.timeline in self.ancestors
 
-    def order(self, save: Save) -> tuple[bool, int, int]:
+    def order(self, save: SaveInfo) -> tuple[bool, int, int]:
         """Sorts saves from oldest to newest.
 
         A timeline only adds steps after its base, so among the saves that count, the order of
@@ -68,7 +68,7 @@ class Timeline(NamedTuple):
         age = lineage.index(save.timeline) if save.timeline in lineage else -1
         return self.counts(save), save.step, age
 
-    def branch(self, name: str, base: int | None, known: Iterable[Save]) -> "Timeline":
+    def branch(self, name: str, base: int | None, known: Iterable[SaveInfo]) -> "Timeline":
         """The next timeline, which abandons everything after step `base`, known or not.
 
         It forgets the ancestors of which no save is known, so that it stays small.

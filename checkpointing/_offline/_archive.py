@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from muster.checkpointing import _local, _model, _persistent, _reading
 from muster.checkpointing._base import CheckpointError, Damage, PersistentCheckpointOptions
 from muster.checkpointing._local import LocalTier, PinnedSlots, Slot
-from muster.checkpointing._model import FOREIGN, Entry, Listing, Saved, Want
+from muster.checkpointing._model import FOREIGN, Entry, Listing, SavedLeaf, TargetShard
 from muster.checkpointing._persistent import ForeignStep, PersistentTier, Step
 from muster.checkpointing._reading import Finding, Reader, Source
 
@@ -24,11 +24,13 @@ class Gone(CheckpointError):
 class Run:
     id: str
     hosts: list[LocalTier] = dataclasses.field(default_factory=list)
-    store: PersistentTier | None = None
+    persistent: PersistentTier | None = None
 
     def load(self) -> None:
         """Reads the directories afresh."""
-        listing, displaced, self.strangers = _list(self.store) if self.store else (None, [], set())
+        listing, displaced, self.strangers = (
+            _list(self.persistent) if self.persistent else (None, [], set())
+        )
         self.problems = list(listing["damage"]) if listing else []
         inventories = []
         for host in self.hosts:
@@ -67,7 +69,7 @@ class Run:
 
     def spare_hosts(self, entry: Entry) -> int | None:
         """How many more hosts can be lost, whichever they are, without losing the local step."""
-        if not entry.holders or not entry.local:
+        if not entry.holders or not entry.whole_locally:
             return None
         return min(len(set(entry.holders[bundle])) for bundle in entry.save.bundles) - 1
 
@@ -76,7 +78,7 @@ class Run:
         return sum(extent.size for m in own if m for extent in m.bundles.values())
 
     def stored_bytes(self, entry: Entry) -> int:
-        return self.store.files.size(entry.stored) if self.store and entry.stored else 0
+        return self.persistent.store.size(entry.stored) if self.persistent and entry.stored else 0
 
     def check_still_there(self, entry: Entry) -> None:
         """Raises `Gone` if a copy has made way for a later save, and so is not damaged."""
@@ -85,34 +87,37 @@ class Run:
             now = Slot(slot.stem)
             now.load()
             gone |= not now.manifest or now.manifest.save.id != save.id
-        if self.store and entry.stored:
-            gone |= _persistent.inspect_step(self.store.files, entry.stored, save.step).save != save
+        if self.persistent and entry.stored:
+            gone |= (
+                _persistent.inspect_step(self.persistent.store, entry.stored, save.step).save
+                != save
+            )
         if gone:
             raise Gone(f"A live job dropped step {save.step} while it was being read.")
 
     @contextlib.contextmanager
     def reading(self, entry: Entry) -> Iterator[Reader]:
         stored: list[Source] = (
-            [self.store.source(entry.stored)] if self.store and entry.stored else []
+            [self.persistent.source(entry.stored)] if self.persistent and entry.stored else []
         )
         with contextlib.ExitStack() as stack:
             slots = [PinnedSlots(host, entry.save.id, stack) for host in self.hosts]
             self.check_still_there(entry)  # Or the locks came too late.
 
-            def copies(bundle: int | None) -> list[Source]:
+            def sources(bundle: int | None) -> list[Source]:
                 return [*(slots[host] for host in sorted(entry.holders_of(bundle))), *stored]
 
             try:
-                yield Reader(entry.save, copies)
+                yield Reader(entry.save, sources)
             except Damage:
                 self.check_still_there(entry)
                 raise
 
     def _foreign(self, entry: Entry) -> ForeignStep:
-        assert self.store and entry.stored
-        return ForeignStep(self.store.files, entry.stored, "state")
+        assert self.persistent and entry.stored
+        return ForeignStep(self.persistent.store, entry.stored, "state")
 
-    def leaves(self, entry: Entry) -> dict[int, Saved]:
+    def leaves(self, entry: Entry) -> dict[int, SavedLeaf]:
         """With process 0's host-local leaves."""
         if entry.save.timeline == FOREIGN:
             return self._foreign(entry).leaves
@@ -134,9 +139,9 @@ class Run:
                 with contextlib.ExitStack() as stack:
                     source = PinnedSlots(host, save.id, stack)
                     yield from _reading.audit(source, save.id, slot.manifest.bundles, progress)
-        if self.store and entry.stored:
+        if self.persistent and entry.stored:
             yield from _reading.audit(
-                self.store.source(entry.stored), save.id, save.bundles, progress
+                self.persistent.source(entry.stored), save.id, save.bundles, progress
             )
 
     def _verify_foreign(self, entry: Entry, progress: Callable[[int], object]) -> Iterator[Finding]:
@@ -148,9 +153,11 @@ class Run:
             return
         for number, (path, spec, *_) in step.leaves.items():
             if size := spec.nbytes(spec.shape):
-                want = Want(number, _model.whole_box(spec.shape), spec.dtype, _model.allocate(size))
+                target = TargetShard(
+                    number, _model.whole_box(spec.shape), spec.dtype, _model.allocate(size)
+                )
                 try:
-                    progress(step.fill([want]))
+                    progress(step.fill([target]))
                 except Damage as error:
                     yield Finding(0, str(error), _model.dotted(path))
 
@@ -170,24 +177,26 @@ def open_runs(directories: Sequence[str | os.PathLike[str]]) -> list[Run]:
                 runs.setdefault(name, Run(name)).hosts.append(
                     LocalTier(_local.run_path(path, name))
                 )
-        store = PersistentTier(text, PersistentCheckpointOptions())
-        if (record := store.read_run()) or store.steps(any_prefix=True):
+        persistent = PersistentTier(text, PersistentCheckpointOptions())
+        if (record := persistent.read_run()) or persistent.steps(any_prefix=True):
             name = record.run if record else text
             run = runs.setdefault(name, Run(name))
-            if run.store:
-                raise CheckpointError(f"{run.store.root} and {text} hold the same run. Give one.")
-            run.store = store
+            if run.persistent:
+                raise CheckpointError(
+                    f"{run.persistent.root} and {text} hold the same run. Give one."
+                )
+            run.persistent = persistent
     for run in runs.values():
         run.load()
     return list(runs.values())
 
 
-def _list(store: PersistentTier) -> tuple[Listing, list[Step], set[str]]:
+def _list(persistent: PersistentTier) -> tuple[Listing, list[Step], set[str]]:
     """The steps in place, the whole ones set aside, and the ids of those not of this run."""
-    store.forget()
-    record, steps = store.read_run(), store.steps(any_prefix=True)
-    timeline = record.timeline if record else _persistent.inherited_timeline(steps)
-    displaced = [step for step in _persistent.displaced_steps(store.files) if step.save]
+    persistent.forget()
+    record, steps = persistent.read_run(), persistent.steps(any_prefix=True)
+    timeline = record.timeline if record else _persistent.timeline_after_copied_steps(steps)
+    displaced = [step for step in _persistent.displaced_steps(persistent.store) if step.save]
     run = record.run if record else None
     others = [
         s

@@ -12,7 +12,13 @@ import numpy as np
 from muster.checkpointing import _model, _persistent, _reading
 from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions
 from muster.checkpointing._model import Timeline
-from muster.checkpointing._persistent import COMMIT, PersistentTier, Staged, StepWriter, Storage
+from muster.checkpointing._persistent import (
+    COMMIT,
+    PersistentTier,
+    StepWriter,
+    Storage,
+    UploadPlace,
+)
 from muster.checkpointing._reading import Reader
 
 _SAFETENSORS_TYPES = {
@@ -31,26 +37,30 @@ Progress = Callable[[int], None]
 
 def to_orbax(reader: Reader, timeline: Timeline, destination: str, progress: Progress) -> str:
     """Writes `destination/STEP`, and returns that path."""
-    store, save = PersistentTier(destination, PersistentCheckpointOptions()), reader.save
-    name = store.name(save.step)
-    if store.read_run():
-        raise CheckpointError(f"{store.root} is a run's persistent directory. Export to a new one.")
-    if name in store.files.directories():
-        raise CheckpointError(f"{store.files.url(name)} exists already. Export to a new place.")
-    files = store.files
-    staged = name if files.is_remote else f"{name}.{_model.new_id()}{_persistent.SCRATCH}"
-    writer = StepWriter(files, Staged(staged), "state", reader, Storage())
+    persistent, save = PersistentTier(destination, PersistentCheckpointOptions()), reader.save
+    name = persistent.name(save.step)
+    if persistent.read_run():
+        raise CheckpointError(
+            f"{persistent.root} is a run's persistent directory. Export to a new one."
+        )
+    if name in persistent.store.directories():
+        raise CheckpointError(
+            f"{persistent.store.url(name)} exists already. Export to a new place."
+        )
+    store = persistent.store
+    place = name if store.is_remote else f"{name}.{_model.new_id()}{_persistent.SCRATCH}"
+    writer = StepWriter(store, UploadPlace(place), "state", reader, Storage())
     try:
         for bundle in save.bundles:
             writer.write(0, bundle, progress)
         writer.finish(_persistent.summary("", save, timeline), "cpu:0", portable=True)
-        files.write(f"{staged}/{COMMIT}", _persistent.marker("Committed", ""))
+        store.write(f"{place}/{COMMIT}", _persistent.marker("Committed", ""))
     except BaseException:
-        files.delete(staged)
+        store.delete(place)
         raise
-    if staged != name:
-        files.rename(staged, name)
-    return store.files.url(name)
+    if place != name:
+        store.rename(place, name)
+    return persistent.store.url(name)
 
 
 def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:

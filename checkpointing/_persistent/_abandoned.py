@@ -3,38 +3,38 @@
 import posixpath
 
 from muster.checkpointing._base import CheckpointError
-from muster.checkpointing._model import Save
+from muster.checkpointing._model import SaveInfo
 from muster.checkpointing._persistent import _bucket_owner, _steps
 from muster.checkpointing._persistent._store import Store
 
 
-def remove_abandoned(files: Store, name: str, save: Save) -> None:
+def remove_abandoned(store: Store, name: str, save: SaveInfo) -> None:
     """Deletes the step at `name`, but only if it is still `save`."""
-    if files.is_remote:
-        stamps = files.files(name)
-        _check(files, name, save)
-        return _bucket_owner.delete_listed(files, name, stamps)
+    if store.is_remote:
+        stamps = store.files(name)
+        _check(store, name, save)
+        return _bucket_owner.delete_listed(store, name, stamps)
     if not name.startswith(f"{_steps.ASIDE}/"):
         # Out of the job's reach first, so that the job cannot replace it after the check.
-        moved = _steps.move_aside(files, name, name)
+        moved = _steps.move_aside(store, name, name)
         try:
-            _check(files, moved, save)
+            _check(store, moved, save)
         except CheckpointError:
-            files.rename(moved, name)
+            store.rename(moved, name)
             raise
         name = moved
-    files.rename(name, f"{name}{_steps.SCRATCH}")
-    files.delete(posixpath.dirname(name))
+    store.rename(name, f"{name}{_steps.SCRATCH}")
+    store.delete(posixpath.dirname(name))
 
 
-def _check(files: Store, name: str, save: Save) -> None:
-    if _steps.inspect_step(files, name, save.step).save != save:
+def _check(store: Store, name: str, save: SaveInfo) -> None:
+    if _steps.inspect_step(store, name, save.step).save != save:
         raise CheckpointError(f"A live job has just replaced step {save.step}. Try again.")
 
 
-def remove_remains(files: Store) -> int:
+def remove_remains(store: Store) -> int:
     """Deletes all else that was set aside, such as damaged steps, and returns its bytes."""
-    size = files.size(_steps.ASIDE) if files.directories(_steps.ASIDE) else 0
-    for folder in files.directories(_steps.ASIDE):
-        files.delete(f"{_steps.ASIDE}/{folder}")
+    size = store.size(_steps.ASIDE) if store.directories(_steps.ASIDE) else 0
+    for folder in store.directories(_steps.ASIDE):
+        store.delete(f"{_steps.ASIDE}/{folder}")
     return size

@@ -22,37 +22,37 @@ from muster.checkpointing._persistent._owner import OWNERS, Owner
 from muster.checkpointing._persistent._run_record import RunRecord
 from muster.checkpointing._persistent._steps import STARTED, Step
 from muster.checkpointing._persistent._store import ABSENT, Store
-from muster.checkpointing._persistent._stored_step import Staged
+from muster.checkpointing._persistent._stored_step import UploadPlace
 
-Stamps = dict[str, Any]  # By path within a step, as `Store.files` lists them.
+Stamps = dict[str, Any]  # By path within a step, as `Store.store` lists them.
 
 
 class BucketOwner(Owner):
-    def __init__(self, files: Store, item: str) -> None:
-        super().__init__(files)
+    def __init__(self, store: Store, item: str) -> None:
+        super().__init__(store)
         self._item = item
 
     def _lock(self) -> bool:
         return False
 
     def _write(self, record: RunRecord) -> None:
-        self._files.write(_run_record.RUN_RECORD, record.encode(), record.version)
+        self._store.write(_run_record.RUN_RECORD, record.encode(), record.version)
 
     def cancel_predecessors(self, steps: list[Step]) -> None:
         for step in steps:
             if step.unfinished:
                 self._cancel_upload(step)
-        for announcement, stamp in self._files.files(OWNERS).items():
+        for announcement, stamp in self._store.files(OWNERS).items():
             name = announcement.partition("-")[2]
             self._rewrite(f"{name}/{COMMIT}", lambda old: old + f"Kept by {self.id}.\n".encode())
-            self._files.delete_if(f"{OWNERS}/{announcement}", stamp)
+            self._store.delete_if(f"{OWNERS}/{announcement}", stamp)
 
     def _rewrite(self, path: str, change: Callable[[bytes], bytes]) -> None:
-        old, version = self._files.read_with_version(path)
+        old, version = self._store.read_with_version(path)
         self.hold()
         if old is not None:
             with contextlib.suppress(Conflict):  # The predecessor was quicker, and has deleted it.
-                self._files.write(path, change(old), version)
+                self._store.write(path, change(old), version)
 
     def _cancel_upload(self, step: Step) -> None:
         cancelled = _steps.marker("Cancelled", _model.new_id())
@@ -61,48 +61,48 @@ class BucketOwner(Owner):
     def clear_debris(self, steps: list[Step]) -> None:
         for step in steps:
             if step.unfinished and self._was_started_by_muster(step.name):
-                stamps = self._own_files(step.name, self._files.files(step.name))
+                stamps = self._own_files(step.name, self._store.files(step.name))
                 self.hold()
-                delete_listed(self._files, step.name, stamps)
+                delete_listed(self._store, step.name, stamps)
 
     def _was_started_by_muster(self, name: str) -> bool:
-        if OWN_ITEM in self._files.directories(name):
+        if OWN_ITEM in self._store.directories(name):
             return True
-        return _steps.upload_in(self._files.read(f"{name}/{COMMIT}")) is not None
+        return _steps.upload_in(self._store.read(f"{name}/{COMMIT}")) is not None
 
     def _own_files(self, name: str, stamps: Stamps) -> Stamps:
         try:
-            item = _stored_step.item_of(self._files, name)
+            item = _stored_step.item_of(self._store, name)
         except Damage:
             item = self._item
         return {path: s for path, s in stamps.items() if _stored_step.is_own_file(path, item)}
 
-    def stage(self, name: str, number: int) -> Staged:
-        if self._own_files(name, self._files.files(name)):  # Files under names that it needs.
-            self.set_aside(_steps.inspect_step(self._files, name, number))
-        staged = Staged(name, _model.new_id())
+    def stage(self, name: str, number: int) -> UploadPlace:
+        if self._own_files(name, self._store.files(name)):  # Files under names that it needs.
+            self.set_aside(_steps.inspect_step(self._store, name, number))
+        place = UploadPlace(name, _model.new_id())
         self.hold()
-        self._files.write(f"{name}/{STARTED}", _steps.marker("Started", staged.upload), ABSENT)
-        return staged
+        self._store.write(f"{name}/{STARTED}", _steps.marker("Started", place.upload), ABSENT)
+        return place
 
-    def publish(self, staged: Staged, name: str) -> None:
-        files, commit = self._files, f"{name}/{COMMIT}"
+    def publish(self, place: UploadPlace, name: str) -> None:
+        store, commit = self._store, f"{name}/{COMMIT}"
         self.hold()
-        files.write(commit, _steps.marker("Committed", staged.upload), ABSENT)
-        if _steps.upload_in(files.read(f"{name}/{STARTED}")) != staged.upload:
+        store.write(commit, _steps.marker("Committed", place.upload), ABSENT)
+        if _steps.upload_in(store.read(f"{name}/{STARTED}")) != place.upload:
             # Muster ignores this commit file, but Orbax would not.
-            stamp = files.files(name).get(COMMIT)
-            if stamp and _steps.upload_in(files.read(commit)) == staged.upload:
-                files.delete_if(commit, stamp)
-            raise Conflict(f"another job has cancelled the upload to {files.url(name)}")
+            stamp = store.files(name).get(COMMIT)
+            if stamp and _steps.upload_in(store.read(commit)) == place.upload:
+                store.delete_if(commit, stamp)
+            raise Conflict(f"another job has cancelled the upload to {store.url(name)}")
 
     def set_aside(self, step: Step) -> None:
-        files, stamps = self._files, self._files.files(step.name)
+        store, stamps = self._store, self._store.files(step.name)
         # A further attempt completes the same copy, and a replaced job makes one of its own.
         folder = _base.checksum(f"{self.id} {step.save and step.save.id}".encode())
 
         def copy(path: str) -> None:
-            files.copy(f"{step.name}/{path}", f"{_steps.ASIDE}/{folder}/{step.name}/{path}")
+            store.copy(f"{step.name}/{path}", f"{_steps.ASIDE}/{folder}/{step.name}/{path}")
 
         self.hold()
         _base.in_parallel(copy, [path for path in stamps if path != COMMIT])
@@ -112,24 +112,24 @@ class BucketOwner(Owner):
         self._delete(step.name, stamps)
 
     def delete(self, step: Step) -> None:
-        stamps = self._files.files(step.name)
+        stamps = self._store.files(step.name)
         self._delete(step.name, self._own_files(step.name, stamps) if step.timeline else stamps)
 
     def _delete(self, name: str, stamps: Stamps) -> None:
         announcement = f"{self.id}-{name}"
-        self._files.write(f"{OWNERS}/{announcement}", b"Being deleted by Muster.\n")
-        stamp = self._files.files(OWNERS).get(announcement)
+        self._store.write(f"{OWNERS}/{announcement}", b"Being deleted by Muster.\n")
+        stamp = self._store.files(OWNERS).get(announcement)
         self.hold()
-        delete_listed(self._files, name, stamps)
+        delete_listed(self._store, name, stamps)
         if stamp:
-            self._files.delete_if(f"{OWNERS}/{announcement}", stamp)
+            self._store.delete_if(f"{OWNERS}/{announcement}", stamp)
 
 
-def delete_listed(files: Store, name: str, stamps: Stamps) -> None:
+def delete_listed(store: Store, name: str, stamps: Stamps) -> None:
     """The commit file goes first. The `started` file, which marks debris as Muster's, goes last."""
     middle = [path for path in stamps if path not in (COMMIT, STARTED)]
     for paths in ([COMMIT], middle, [STARTED]):
         _base.in_parallel(
-            lambda path: files.delete_if(f"{name}/{path}", stamps[path]),
+            lambda path: store.delete_if(f"{name}/{path}", stamps[path]),
             [path for path in paths if path in stamps],
         )

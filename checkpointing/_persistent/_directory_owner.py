@@ -18,7 +18,7 @@ from muster.checkpointing._persistent._orbax_metadata import COMMIT
 from muster.checkpointing._persistent._owner import OWNERS, Owner
 from muster.checkpointing._persistent._run_record import RunRecord
 from muster.checkpointing._persistent._steps import Step
-from muster.checkpointing._persistent._stored_step import Staged
+from muster.checkpointing._persistent._stored_step import UploadPlace
 
 _GOING_ASIDE = "aside."  # Marks a step in a gate that must not be deleted.
 
@@ -29,55 +29,55 @@ class DirectoryOwner(Owner):
         return f"{OWNERS}/{self.id}/{self.id}"
 
     def _lock(self) -> bool:
-        files, token = self._files, f"{OWNERS}/{self.id}"
-        if os.path.isdir(files.url(self._gate)):
+        store, token = self._store, f"{OWNERS}/{self.id}"
+        if os.path.isdir(store.url(self._gate)):
             return True
-        tokens = [name for name in files.directories(OWNERS) if re.fullmatch(r"[0-9a-f]{16}", name)]
+        tokens = [name for name in store.directories(OWNERS) if re.fullmatch(r"[0-9a-f]{16}", name)]
         if self.id not in tokens and tokens:
-            files.rename(f"{OWNERS}/{tokens.pop()}", token)
+            store.rename(f"{OWNERS}/{tokens.pop()}", token)
         elif self.id not in tokens:
             # Of several jobs that do this at once one succeeds, since the target must be empty.
             first = f"{_model.new_id()}{_steps.SCRATCH}"
-            with files.errors(""):
-                os.makedirs(files.url(f"{first}/{self.id}"))
-            files.rename(first, OWNERS)
+            with store.errors(""):
+                os.makedirs(store.url(f"{first}/{self.id}"))
+            store.rename(first, OWNERS)
         # There are further tokens only if two copies of the directory were merged.
         for holder in {self.id, *tokens}:
-            for gate in files.directories(f"{OWNERS}/{holder}"):
+            for gate in store.directories(f"{OWNERS}/{holder}"):
                 self._empty(f"{OWNERS}/{holder}/{gate}")
-                with files.changing(f"{OWNERS}/{holder}/{gate}") as path:
+                with store.changing(f"{OWNERS}/{holder}/{gate}") as path:
                     os.rmdir(path)
             if holder != self.id:
-                files.delete(f"{OWNERS}/{holder}")
-        with files.changing(self._gate) as path:
+                store.delete(f"{OWNERS}/{holder}")
+        with store.changing(self._gate) as path:
             os.mkdir(path)
         return True
 
     def _empty(self, gate: str) -> None:
         """Finishes what was on its way through a gate."""
-        files = self._files
-        with files.changing(gate) as path:
+        store = self._store
+        with store.changing(gate) as path:
             names = os.listdir(path)
         for name in names:
             if name.startswith(_GOING_ASIDE):
-                _steps.move_aside(files, f"{gate}/{name}", name.removeprefix(_GOING_ASIDE))
+                _steps.move_aside(store, f"{gate}/{name}", name.removeprefix(_GOING_ASIDE))
             else:
-                files.delete(f"{gate}/{name}")
+                store.delete(f"{gate}/{name}")
 
     def _write(self, record: RunRecord) -> None:
         # Not `Store.write`, which would make the gate again if it is gone.
         scratch = f"{self._gate}/{_run_record.RUN_RECORD}"
-        with self._files.changing(scratch) as path, open(path, "wb") as file:
+        with self._store.changing(scratch) as path, open(path, "wb") as file:
             file.write(record.encode())
             file.flush()
             os.fsync(file.fileno())
-        self._files.rename(scratch, _run_record.RUN_RECORD)
+        self._store.rename(scratch, _run_record.RUN_RECORD)
 
     def _take_in(self, path: str, name: str | None = None) -> str:
         """Moves a directory into the gate, and returns its new path."""
         self.hold()
         inside = f"{self._gate}/{name or _model.new_id()}"
-        self._files.rename(path, inside)
+        self._store.rename(path, inside)
         return inside
 
     def cancel_predecessors(self, steps: list[Step]) -> None:
@@ -85,29 +85,29 @@ class DirectoryOwner(Owner):
 
     def clear_debris(self, steps: list[Step]) -> None:
         try:
-            for name in self._files.directories():
+            for name in self._store.directories():
                 if name.endswith(_steps.SCRATCH):
                     self._take_in(name)
             self._empty(self._gate)
         except CheckpointError as error:  # A replaced job may still be writing there.
             logging.warning("Could not delete an unfinished upload: %s", error)
 
-    def stage(self, name: str, number: int) -> Staged:
-        return Staged(f"{name}.{_model.new_id()}{_steps.SCRATCH}")
+    def stage(self, name: str, number: int) -> UploadPlace:
+        return UploadPlace(f"{name}.{_model.new_id()}{_steps.SCRATCH}")
 
-    def publish(self, staged: Staged, name: str) -> None:
-        files = self._files
-        files.write(f"{staged.directory}/{COMMIT}", _steps.marker("Committed", ""))
-        inside = self._take_in(staged.directory)
-        if os.path.lexists(files.url(name)):
+    def publish(self, place: UploadPlace, name: str) -> None:
+        store = self._store
+        store.write(f"{place.directory}/{COMMIT}", _steps.marker("Committed", ""))
+        inside = self._take_in(place.directory)
+        if os.path.lexists(store.url(name)):
             self._move_aside(name)
-        files.rename(inside, name)
+        store.rename(inside, name)
 
     def set_aside(self, step: Step) -> None:
         self._move_aside(step.name)
 
     def _move_aside(self, name: str) -> None:
-        _steps.move_aside(self._files, self._take_in(name, f"{_GOING_ASIDE}{name}"), name)
+        _steps.move_aside(self._store, self._take_in(name, f"{_GOING_ASIDE}{name}"), name)
 
     def delete(self, step: Step) -> None:
-        self._files.delete(self._take_in(step.name))
+        self._store.delete(self._take_in(step.name))

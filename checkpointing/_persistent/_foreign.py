@@ -7,7 +7,7 @@ from typing import Any
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import CheckpointError, Damage
-from muster.checkpointing._model import Saved, Spec, Want
+from muster.checkpointing._model import SavedLeaf, Spec, TargetShard
 from muster.checkpointing._persistent import _orbax_metadata
 from muster.checkpointing._persistent._orbax_item import Item
 from muster.checkpointing._persistent._orbax_metadata import TREE_METADATA
@@ -46,7 +46,7 @@ class ForeignStep:
     def _json(self, path: str) -> Any:
         return json.loads(self._store.read(path) or "{}")
 
-    def _read_leaves(self, tree: dict[str, Any], ocdbt: bool) -> dict[int, Saved]:
+    def _read_leaves(self, tree: dict[str, Any], ocdbt: bool) -> dict[int, SavedLeaf]:
         kinds = {
             tuple(key["key"] for key in entry["key_metadata"]): entry["value_metadata"][
                 "value_type"
@@ -71,13 +71,15 @@ class ForeignStep:
         for path, kind in kinds.items():
             name = _model.dotted(path)
             if kind == "string":
-                leaves.append(Saved(path, Spec("python"), _orbax_metadata.string_at(strings, name)))
+                leaves.append(
+                    SavedLeaf(path, Spec("python"), _orbax_metadata.string_at(strings, name))
+                )
                 continue
             array = arrays[name]
             if kind == "scalar":
                 with self._store.errors(self._path):
                     leaves.append(
-                        Saved(path, Spec("python"), self._store.wait(array.read()).item())
+                        SavedLeaf(path, Spec("python"), self._store.wait(array.read()).item())
                     )
                 continue
             dtype = _model.dtype_name(array.dtype.numpy_dtype)
@@ -85,14 +87,14 @@ class ForeignStep:
                 "numpy" if kind == "np.ndarray" else "jax", dtype, array.shape, impls.get(name)
             )
             sharding = _orbax_metadata.from_orbax(shardings.get(_orbax_metadata.sharding_key(name)))
-            leaves.append(Saved(path, spec, sharding=sharding))
+            leaves.append(SavedLeaf(path, spec, sharding=sharding))
         return dict(enumerate(leaves))
 
-    def fill(self, wants: Sequence[Want]) -> int:
+    def fill(self, targets: Sequence[TargetShard]) -> int:
         """Returns the bytes read."""
-        for start in range(0, len(wants), _BATCH):
-            batch = wants[start : start + _BATCH]
+        for start in range(0, len(targets), _BATCH):
+            batch = targets[start : start + _BATCH]
             self._item.read(
                 [(_model.dotted(self.leaves[w.leaf].path), w.box, w.array) for w in batch]
             )
-        return sum(self.leaves[w.leaf].spec.nbytes(_model.box_shape(w.box)) for w in wants)
+        return sum(self.leaves[w.leaf].spec.nbytes(_model.box_shape(w.box)) for w in targets)

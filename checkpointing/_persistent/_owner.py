@@ -11,7 +11,7 @@ from muster.checkpointing._persistent import _run_record
 from muster.checkpointing._persistent._run_record import RunRecord
 from muster.checkpointing._persistent._steps import Step
 from muster.checkpointing._persistent._store import ABSENT, Store
-from muster.checkpointing._persistent._stored_step import Staged
+from muster.checkpointing._persistent._stored_step import UploadPlace
 
 OWNERS = "muster-owner"
 _ATTEMPTS = 4
@@ -26,8 +26,8 @@ class Owner(abc.ABC):
     paused between the two. So each subclass makes the change itself fail after a takeover.
     """
 
-    def __init__(self, files: Store) -> None:
-        self.id, self._files = _model.new_id(), files
+    def __init__(self, store: Store) -> None:
+        self.id, self._store = _model.new_id(), store
         self._seen: RunRecord | None = None
         self._saving = self._claimed = False
 
@@ -42,15 +42,15 @@ class Owner(abc.ABC):
 
     def check(self) -> RunRecord:
         """The run record, if this job is the owner or may become it."""
-        record, seen = _run_record.read(self._files), self._seen
+        record, seen = _run_record.read(self._store), self._seen
         if record is None or seen is None or record.run != seen.run:
-            raise vanished(self._files)
+            raise vanished(self._store)
         unchanged = record.timeline.id == seen.timeline.id
         if self._claimed:  # Only a claim that did not get written may be repeated.
             unchanged &= record.owner == seen.owner
         if record.owner != self.id and not unchanged:
             raise Permanent(
-                f"Another job has started saving to {self._files.root}. "
+                f"Another job has started saving to {self._store.root}. "
                 "Stop one of the two, or give each its own directories."
             )
         return record
@@ -61,7 +61,7 @@ class Owner(abc.ABC):
 
         def attempt() -> RunRecord:
             self._lock()
-            if (found := _run_record.read(self._files)) and found != replaced:
+            if (found := _run_record.read(self._store)) and found != replaced:
                 return found
             self._write(wanted)
             return wanted
@@ -100,11 +100,11 @@ class Owner(abc.ABC):
         """Deletes what unfinished uploads and deletions have left."""
 
     @abc.abstractmethod
-    def stage(self, name: str, number: int) -> Staged:
+    def stage(self, name: str, number: int) -> UploadPlace:
         """Says where to write the step `name`."""
 
     @abc.abstractmethod
-    def publish(self, staged: Staged, name: str) -> None: ...
+    def publish(self, place: UploadPlace, name: str) -> None: ...
 
     @abc.abstractmethod
     def set_aside(self, step: Step) -> None:
@@ -115,8 +115,8 @@ class Owner(abc.ABC):
         """A kill at any instant leaves the whole step, or nothing that looks like one."""
 
 
-def vanished(files: Store) -> Unreachable:
-    return Unreachable(f"{files.url(_run_record.RUN_RECORD)} has vanished or been replaced")
+def vanished(store: Store) -> Unreachable:
+    return Unreachable(f"{store.url(_run_record.RUN_RECORD)} has vanished or been replaced")
 
 
 def _retrying(attempt: Callable[[], T]) -> T:

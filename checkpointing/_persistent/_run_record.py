@@ -22,8 +22,8 @@ class RunRecord(NamedTuple):
         return _base.encode_record(fields)
 
 
-def read(files: Store) -> RunRecord | None:
-    where, (data, version) = files.url(RUN_RECORD), files.read_with_version(RUN_RECORD)
+def read(store: Store) -> RunRecord | None:
+    where, (data, version) = store.url(RUN_RECORD), store.read_with_version(RUN_RECORD)
     if data is None:
         return None
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import Save, Timeline
+from muster.checkpointing._model import SaveInfo, Timeline
 from muster.checkpointing._persistent import _stored_step
 from muster.checkpointing._persistent._orbax_metadata import (
     COMMIT,
@@ -27,7 +27,7 @@ SCRATCH = ".muster.orbax-checkpoint-tmp"
 class Step(NamedTuple):
     name: str  # Its path in the store.
     number: int
-    save: Save | None = None  # None if it is unfinished or damaged.
+    save: SaveInfo | None = None  # None if it is unfinished or damaged.
     run: str | None = None
     timeline: Timeline | None = None
     damage: str | None = None
@@ -54,70 +54,70 @@ def upload_in(text: bytes | None) -> str | None:
     return match[1].decode() if match else None
 
 
-def inspect_step(files: Store, name: str, number: int) -> Step:
+def inspect_step(store: Store, name: str, number: int) -> Step:
     try:
-        if not _is_committed(files, name):
+        if not _is_committed(store, name):
             return Step(name, number)
-        if OWN_ITEM in files.directories(name):
-            return _inspect_own(files, name, number)
-        return _inspect_foreign(files, name, number)
+        if OWN_ITEM in store.directories(name):
+            return _inspect_own(store, name, number)
+        return _inspect_foreign(store, name, number)
     except Damage as error:
         return Step(name, number, damage=str(error))
 
 
-def _is_committed(files: Store, name: str) -> bool:
-    commit = files.read(f"{name}/{COMMIT}")
+def _is_committed(store: Store, name: str) -> bool:
+    commit = store.read(f"{name}/{COMMIT}")
     if commit is None:
         # On a file system, the rename commits a step, unless it is a mounted object store.
-        return not files.is_remote and files.read(f"{name}/{STARTED}") is None
+        return not store.is_remote and store.read(f"{name}/{STARTED}") is None
     if (upload := upload_in(commit)) is None:
         return True
     # A replaced job's commit file can arrive after its successor has cancelled the upload.
-    if (started := files.read(f"{name}/{STARTED}")) is None:
-        return files.read(f"{name}/{_stored_step.SUMMARY}") is not None
+    if (started := store.read(f"{name}/{STARTED}")) is None:
+        return store.read(f"{name}/{_stored_step.SUMMARY}") is not None
     return upload_in(started) == upload
 
 
-def _inspect_own(files: Store, name: str, number: int) -> Step:
-    with _base.parsing(files.url(name)):
-        record = _stored_step.read_record(files, f"{name}/{_stored_step.SUMMARY}")
-        save, timeline = Save.parse(record["save"]), Timeline.parse(record["timeline"])
+def _inspect_own(store: Store, name: str, number: int) -> Step:
+    with _base.parsing(store.url(name)):
+        record = _stored_step.read_record(store, f"{name}/{_stored_step.SUMMARY}")
+        save, timeline = SaveInfo.parse(record["save"]), Timeline.parse(record["timeline"])
         if save.step != number:
-            raise Damage(f"{files.url(name)} holds step {save.step}")
+            raise Damage(f"{store.url(name)} holds step {save.step}")
         return Step(name, number, save, record["run"], timeline)
 
 
-def _inspect_foreign(files: Store, name: str, number: int) -> Step:
-    with _base.parsing(files.url(f"{name}/{STEP_METADATA}")):
-        metadata = json.loads(files.read(f"{name}/{STEP_METADATA}") or "{}")
+def _inspect_foreign(store: Store, name: str, number: int) -> Step:
+    with _base.parsing(store.url(f"{name}/{STEP_METADATA}")):
+        metadata = json.loads(store.read(f"{name}/{STEP_METADATA}") or "{}")
         if OWN_ITEM in (metadata.get("item_handlers") or ()):
-            raise Damage(f"{files.url(f'{name}/{OWN_ITEM}')} is missing")
+            raise Damage(f"{store.url(f'{name}/{OWN_ITEM}')} is missing")
         committed_at = metadata.get("commit_timestamp_nsecs")
     # On a mounted object store, Orbax writes a step in place. It starts with the directory and the
     # metadata, and ends by adding the time of the commit, and then the commit file.
-    if metadata and not committed_at and files.read(f"{name}/{COMMIT}") is None:
+    if metadata and not committed_at and store.read(f"{name}/{COMMIT}") is None:
         return Step(name, number)
-    if not metadata and not files.directories(name) and not files.files(name):
+    if not metadata and not store.directories(name) and not store.files(name):
         return Step(name, number)
-    stray = not metadata and not any(file.endswith(TREE_METADATA) for file in files.files(name))
-    save = Save(f"orbax-{posixpath.basename(name)}-{committed_at}", _model.FOREIGN, number)
+    stray = not metadata and not any(file.endswith(TREE_METADATA) for file in store.files(name))
+    save = SaveInfo(f"orbax-{posixpath.basename(name)}-{committed_at}", _model.FOREIGN, number)
     return Step(name, number, save, stray=stray)
 
 
-def move_aside(files: Store, path: str, name: str) -> str:
+def move_aside(store: Store, path: str, name: str) -> str:
     """On a file system, makes the directory at `path` the displaced step `name`."""
     folder = f"{ASIDE}/{_model.new_id()}"
-    with files.errors(folder):
-        os.makedirs(files.url(folder))
-    files.rename(path, f"{folder}/{name}")
+    with store.errors(folder):
+        os.makedirs(store.url(folder))
+    store.rename(path, f"{folder}/{name}")
     return f"{folder}/{name}"
 
 
-def displaced_steps(files: Store) -> list[Step]:
+def displaced_steps(store: Store) -> list[Step]:
     """The steps that were set aside, whole or not."""
     return [
-        inspect_step(files, f"{ASIDE}/{folder}/{name}", parts[1])
-        for folder in files.directories(ASIDE)
-        for name in files.directories(f"{ASIDE}/{folder}")
+        inspect_step(store, f"{ASIDE}/{folder}/{name}", parts[1])
+        for folder in store.directories(ASIDE)
+        for name in store.directories(f"{ASIDE}/{folder}")
         if (parts := split_name(name))
     ]

@@ -119,7 +119,7 @@ class Store:
             future.cancel()
             raise TimeoutError(f"no answer within {self.timeout:g} s") from None
 
-    def _files(self) -> Any:
+    def _kvstore(self) -> Any:
         return self.wait(ts.KvStore.open(self.spec("")))
 
     def read(self, path: str, part: slice | None = None) -> bytes | None:
@@ -128,7 +128,7 @@ class Store:
     def read_with_version(self, path: str, part: slice | None = None) -> tuple[bytes | None, bytes]:
         """The content, and a version to pass to `write`."""
         with self.errors(path):
-            result = self.wait(self._files().read(path, byte_range=part))
+            result = self.wait(self._kvstore().read(path, byte_range=part))
         return bytes(result.value) if result.state == "value" else None, result.stamp.generation
 
     def files(self, path: str) -> dict[str, Any]:
@@ -149,7 +149,7 @@ class Store:
     def write(self, path: str, data: bytes, version: bytes | None = None) -> None:
         """Atomic and durable. With `version`, raises `Conflict` unless the file still has it."""
         with self.errors(path):
-            stamp = self.wait(self._files().write(path, data, if_equal=version))
+            stamp = self.wait(self._kvstore().write(path, data, if_equal=version))
         if not stamp.generation:
             raise Conflict(f"another job has just written {self.url(path)}")
 
@@ -199,8 +199,8 @@ class Store:
         """Deletes a directory, whoever wrote it."""
         with self.errors(path):
             if self.is_remote:
-                files = self._files()
-                for future in [files.write(f"{path}/{name}", None) for name in self.files(path)]:
+                kvstore = self._kvstore()
+                for future in [kvstore.write(f"{path}/{name}", None) for name in self.files(path)]:
                     self.wait(future)
             elif os.path.islink(self.url(path)) or os.path.isfile(self.url(path)):
                 os.unlink(self.url(path))

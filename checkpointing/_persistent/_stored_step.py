@@ -68,7 +68,7 @@ def _item_in(header: dict[str, Any]) -> str:
     return str(header["item"])
 
 
-class Staged(NamedTuple):
+class UploadPlace(NamedTuple):
     """Where one upload writes."""
 
     directory: str
@@ -79,10 +79,10 @@ class StepWriter:
     """Writes all of a step but its commit file, and overwrites nothing."""
 
     def __init__(
-        self, store: Store, staged: Staged, item: str, reader: Reader, storage: Storage
+        self, store: Store, place: UploadPlace, item: str, reader: Reader, storage: Storage
     ) -> None:
         self._store, self._reader, self._storage = store, reader, storage
-        self._step, self._upload = staged
+        self._step, self._upload = place
         self._item_name, self._item = item, Item(store, f"{self._step}/{item}", upload=self._upload)
 
     def _create(self, path: str, data: bytes) -> None:
@@ -148,11 +148,15 @@ class StepWriter:
 
     def _nodes(self, portable: bool) -> tuple[list[Node], list[tuple[Array, _model.Box, Any]]]:
         layout = self._reader.layout
-        local = layout.local_leaves(self._reader.describe(layout.shared)) if layout.local else {}
+        own = (
+            layout.private_values(self._reader.describe(layout.shared))
+            if layout.private_leaves
+            else {}
+        )
         nodes = [Node(path, kind) for path, kind in layout.empties]
         scalars: list[tuple[Array, _model.Box, Any]] = []
         for i, leaf in enumerate(layout.leaves):
-            spec, encoded = (leaf.spec, None) if leaf.spec else local[i]
+            spec, encoded = (leaf.spec, None) if leaf.spec else own[i]
             value = _model.decode_value(encoded)
             if isinstance(value, str):
                 nodes.append(Node(leaf.path, "string", text=value))

@@ -9,14 +9,14 @@ from absl import logging
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import CheckpointError, Permanent, PersistentCheckpointOptions
-from muster.checkpointing._model import Listing, Save, Stored, Timeline, retained
+from muster.checkpointing._model import Listing, SaveInfo, Stored, Timeline, retained
 from muster.checkpointing._persistent import _owner, _run_record, _steps, _store
 from muster.checkpointing._persistent._bucket_owner import BucketOwner
 from muster.checkpointing._persistent._directory_owner import DirectoryOwner
 from muster.checkpointing._persistent._orbax_metadata import STEP_METADATA
 from muster.checkpointing._persistent._run_record import RunRecord
 from muster.checkpointing._persistent._steps import Step
-from muster.checkpointing._persistent._stored_step import Staged, StoredStep
+from muster.checkpointing._persistent._stored_step import StoredStep, UploadPlace
 from muster.runtime._internal import printable
 
 
@@ -25,9 +25,9 @@ class PersistentTier:
         self, directory: str | os.PathLike[str], options: PersistentCheckpointOptions
     ) -> None:
         self.root, self._options = _store.store_root(directory), options
-        self.files = files = _store.Store(self.root, options.timeout)
+        self.store = store = _store.Store(self.root, options.timeout)
         self._owner = (
-            BucketOwner(files, options.item_name) if files.is_remote else DirectoryOwner(files)
+            BucketOwner(store, options.item_name) if store.is_remote else DirectoryOwner(store)
         )
         self._lock = threading.Lock()  # A first save can record its timeline beside an upload.
         self._run = ""
@@ -40,10 +40,10 @@ class PersistentTier:
         return str(name_format.build_name(step) if name_format else step)
 
     def source(self, name: str) -> StoredStep:
-        return StoredStep(self.files, name)
+        return StoredStep(self.store, name)
 
     def read_run(self) -> RunRecord | None:
-        return _run_record.read(self.files)
+        return _run_record.read(self.store)
 
     def find_run(self) -> str | None:
         """The id of the run that the directory holds. It changes nothing."""
@@ -70,7 +70,7 @@ class PersistentTier:
             timelines = [step.timeline for step in steps if step.run == run and step.timeline]
             timeline, how = max([orphans[run], *timelines], key=lambda t: t.number), "found"
         elif steps or not orphans:
-            run, timeline = _model.new_id(), inherited_timeline(steps)
+            run, timeline = _model.new_id(), timeline_after_copied_steps(steps)
             how = "found" if steps else "new"
         else:
             (run, timeline), how = next(iter(orphans.items())), "recreated"
@@ -85,14 +85,14 @@ class PersistentTier:
         with self._lock:
             record = self._owner.check() if as_owner else self.read_run()
             if record is None or record.run != self._run:
-                raise _owner.vanished(self.files)
+                raise _owner.vanished(self.store)
             self._owner.see(record)
             timeline = self._listed = record.timeline
             self.forget()
             steps = self.steps()
         for step in steps:
             if step.save and not self._is_ours(step, timeline):
-                logging.warning("Ignoring %s, which is another run's.", self.files.url(step.name))
+                logging.warning("Ignoring %s, which is another run's.", self.store.url(step.name))
         return listing_of([s for s in steps if not s.save or self._is_ours(s, timeline)], timeline)
 
     def _is_ours(self, step: Step, timeline: Timeline) -> bool:
@@ -110,22 +110,22 @@ class PersistentTier:
     def steps(self, any_prefix: bool = False) -> list[Step]:
         prefix = re.sub(r"0*1$", "", self.name(1))
         names = []
-        for name in self.files.directories():
+        for name in self.store.directories():
             if not (parts := _steps.split_name(name)):
                 continue
             if parts[0] == prefix:
                 names.append((name, parts[1]))
-            elif self.files.read(f"{name}/{STEP_METADATA}") is not None:
+            elif self.store.read(f"{name}/{STEP_METADATA}") is not None:
                 if not any_prefix:
                     raise CheckpointError(
-                        f"{self.files.url(name)} is a checkpoint, but steps are expected to have "
+                        f"{self.store.url(name)} is a checkpoint, but steps are expected to have "
                         f"names like {self.name(100)!r}. Pass the matching step_name_format."
                     )
                 names.append((name, parts[1]))
         steps = [self._finished.get(name, Step(name, number)) for name, number in names]
 
         def inspect(position: int) -> None:
-            steps[position] = _steps.inspect_step(self.files, *names[position])
+            steps[position] = _steps.inspect_step(self.store, *names[position])
 
         _base.in_parallel(inspect, [i for i, step in enumerate(steps) if not step.save])
         self._finished = {step.name: step for step in steps if step.save and not step.stray}
@@ -155,7 +155,7 @@ class PersistentTier:
                 *(lost, printable(self.root)),
             )
 
-    def stage(self, save: Save) -> Staged | None:
+    def stage(self, save: SaveInfo) -> UploadPlace | None:
         """Clears the way for an upload, and says where to write. None if the save is there."""
         with self._lock:
             timeline, steps = self._hold()
@@ -164,20 +164,20 @@ class PersistentTier:
                     return None
                 foreign = old.stray or not self._is_ours(old, timeline)
                 if old.number == save.step and old.save and foreign:
-                    raise Permanent(f"{self.files.url(old.name)} is not this run's. Move it away.")
+                    raise Permanent(f"{self.store.url(old.name)} is not this run's. Move it away.")
             self._owner.clear_debris(steps)
             self._finished.pop(self.name(save.step), None)
             return self._owner.stage(self.name(save.step), save.step)
 
-    def summary(self, save: Save) -> dict[str, object]:
+    def summary(self, save: SaveInfo) -> dict[str, object]:
         return summary(self._run, save, self._owner.check().timeline)
 
-    def publish(self, staged: Staged | None, save: Save) -> list[int]:
+    def publish(self, place: UploadPlace | None, save: SaveInfo) -> list[int]:
         """Makes an upload the step, applies retention, and returns the steps that count."""
         with self._lock:
-            if staged:
+            if place:
                 self._finished.pop(self.name(save.step), None)
-                self._owner.publish(staged, self.name(save.step))
+                self._owner.publish(place, self.name(save.step))
             timeline, steps = self._hold()
             twins = [  # The same number, padded otherwise.
                 step
@@ -198,11 +198,11 @@ class PersistentTier:
             return kept
 
 
-def summary(run: str, save: Save, timeline: Timeline) -> dict[str, object]:
+def summary(run: str, save: SaveInfo, timeline: Timeline) -> dict[str, object]:
     return {"run": run, "save": save._asdict(), "timeline": timeline._asdict()}
 
 
-def inherited_timeline(steps: list[Step]) -> Timeline:
+def timeline_after_copied_steps(steps: list[Step]) -> Timeline:
     """A first timeline that goes on from steps which were copied into a directory."""
     saves = [step.save for step in steps if step.save]
     timelines = [step.timeline for step in steps if step.timeline]

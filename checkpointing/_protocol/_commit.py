@@ -6,7 +6,7 @@ from typing import Any
 from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import CheckpointError, SaveStats
 from muster.checkpointing._local import Extent, Manifest, Slot
-from muster.checkpointing._model import Entry, Mark, Save, Timeline
+from muster.checkpointing._model import Entry, SaveInfo, Timeline, UploadMark
 from muster.checkpointing._protocol import _group
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._pytree import Plan, Snapshot
@@ -14,12 +14,12 @@ from muster.checkpointing._reading import Reader
 
 
 @dataclasses.dataclass
-class Draft:
+class StagedSave:
     """What the calling thread hands over. Either the three last fields are set, or `error` is."""
 
     stats: SaveStats
     force: bool
-    upload: Mark
+    upload: UploadMark
     committed: bool = False
     metadata: list[Any] | None = None
     error: BaseException | None = None
@@ -37,7 +37,7 @@ def failure(step: int) -> str:
     return f"Cannot save step {step}"
 
 
-def agree(job: Job, draft: Draft, timeline: Timeline, news: dict[str, Any]) -> list[Any]:
+def agree(job: Job, staged: StagedSave, timeline: Timeline, news: dict[str, Any]) -> list[Any]:
     """Offers this process's bundles to its partners, and checks that all save the same thing.
 
     Args:
@@ -46,28 +46,28 @@ def agree(job: Job, draft: Draft, timeline: Timeline, news: dict[str, Any]) -> l
         timeline: Its timeline, once all have agreed on it.
         news: Anything else that the processes need from each other. It returns the distinct ones.
     """
-    step, plan, snapshot, slot = draft.stats.step, draft.plan, draft.snapshot, draft.slot
+    step, plan, snapshot, slot = staged.stats.step, staged.plan, staged.snapshot, staged.slot
     name = job.new_id()
-    ballot = {"step": step, "force": draft.force, "news": news, "refused": draft.refused}
-    if plan and snapshot and slot and not draft.error:
+    ballot = {"step": step, "force": staged.force, "news": news, "refused": staged.refused}
+    if plan and snapshot and slot and not staged.error:
         try:
-            with _base.phase(draft.stats, "checksum"):
+            with _base.phase(staged.stats, "checksum"):
                 snapshot.drain()
                 descriptions = snapshot.describe(slot.files["own"].memory)
             bundles = {
                 b: Extent("own", plan.offsets[b], _model.bundle_size(plan.pieces[b]), description)
                 for b, description in descriptions.items()
             }
-            save = Save(name, timeline.id, step, job.size, plan.layout.shared)
+            save = SaveInfo(name, timeline.id, step, job.size, plan.layout.shared)
             slot.manifest = Manifest(save, timeline, None, plan.table, bundles)
             ballot |= {"tree": plan.digest, "private": snapshot.has_private}
-            ballot |= {"metadata": draft.metadata if job.index == 0 else None}
+            ballot |= {"metadata": staged.metadata if job.index == 0 else None}
         except Exception as error:
-            draft.error = error
-    ballot["error"] = draft.error and _group.cause(draft.error)
-    with _base.phase(draft.stats, "agree"):
+            staged.error = error
+    ballot["error"] = staged.error and _group.cause(staged.error)
+    with _base.phase(staged.stats, "agree"):
         ballots = job.saves.vote("agree", ballot)
-    _check(job, draft, ballots)
+    _check(job, staged, ballots)
     assert slot and slot.manifest
     private = any(ballot["private"] for _, ballot in ballots)
     slot.manifest.save = slot.manifest.save._replace(private=private)
@@ -89,15 +89,15 @@ def meet(job: Job, call: str, news: Any = None, timeout: float | None = None) ->
     return [ballot["news"] for ballot in ballots] if alike else None
 
 
-def _check(job: Job, draft: Draft, ballots: list[tuple[int, Any]]) -> None:
+def _check(job: Job, staged: StagedSave, ballots: list[tuple[int, Any]]) -> None:
     if all(ballot.get("refused", True) for _, ballot in ballots):
         raise Refused
-    problem = failure(draft.stats.step)
+    problem = failure(staged.stats.step)
     for process, ballot in ballots:
         if "call" in ballot:
             raise CheckpointError(f"{problem}: process {process} called {ballot['call']} instead.")
     if causes := [(process, ballot["error"]) for process, ballot in ballots if ballot["error"]]:
-        raise CheckpointError(f"{problem}: {job.saves.blame(causes)}") from draft.error
+        raise CheckpointError(f"{problem}: {job.saves.blame(causes)}") from staged.error
     first, expected = ballots[0]
     for process, ballot in ballots:
         for name in ("step", "force"):
@@ -107,8 +107,8 @@ def _check(job: Job, draft: Draft, ballots: list[tuple[int, Any]]) -> None:
                     f"{process} passed {name}={ballot[name]}. Call save alike on every process."
                 )
         if ballot["tree"] != expected["tree"]:
-            assert draft.plan
-            own = draft.plan.outline() if job.index in (first, process) else None
+            assert staged.plan
+            own = staged.plan.outline() if job.index in (first, process) else None
             outlines = dict(job.saves.vote("difference", own and [job.index, own]))
             one, other = (outlines.get(p, [p, {}])[1] for p in (first, process))
             raise CheckpointError(
@@ -130,9 +130,9 @@ def _difference(one: dict[str, str], first: int, other: dict[str, str], second: 
     return "; ".join(phrases[:3]) or fallback
 
 
-def commit(job: Job, draft: Draft, new_timeline: Timeline | None) -> Entry:
+def commit(job: Job, staged: StagedSave, new_timeline: Timeline | None) -> Entry:
     """Places the copies and commits. On return, every host has recorded the commit."""
-    stats, plan, slot = draft.stats, draft.plan, draft.slot
+    stats, plan, slot = staged.stats, staged.plan, staged.slot
     assert plan and slot and slot.manifest
     manifest, problem = slot.manifest, failure(stats.step)
     timeout = job.saves.store_timeout if new_timeline else None
@@ -140,11 +140,11 @@ def commit(job: Job, draft: Draft, new_timeline: Timeline | None) -> Entry:
         with _base.phase(stats, "copy"):
             stats.bytes["copy"] = _fetch_copies(job, plan, slot, manifest)
         with _base.phase(stats, "manifest"):
-            store = job.store.root if job.store else None
-            job.local.record(manifest.timeline, store, is_new=bool(new_timeline))
-            if new_timeline and job.store and job.index == 0:
-                job.store.record(new_timeline)
-            manifest.upload = draft.upload
+            persistent = job.persistent.root if job.persistent else None
+            job.local.record(manifest.timeline, persistent, is_new=bool(new_timeline))
+            if new_timeline and job.persistent and job.index == 0:
+                job.persistent.record(new_timeline)
+            manifest.upload = staged.upload
             slot.write(manifest)
     with job.saves.together("recorded", problem), _base.phase(stats, "record"):
         slot.commit()

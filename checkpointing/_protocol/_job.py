@@ -17,7 +17,7 @@ from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base, _local, _model
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Worker
 from muster.checkpointing._local import LocalTier, OwnSlots, Peer, Reply
-from muster.checkpointing._model import Entry, Site
+from muster.checkpointing._model import Entry, Location
 from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._protocol import _runs
 from muster.checkpointing._protocol._group import BarrierGroup
@@ -31,12 +31,12 @@ T = TypeVar("T")
 
 
 class Job:
-    def __init__(self, options: CheckpointManagerOptions, has_store: bool) -> None:
+    def __init__(self, options: CheckpointManagerOptions, has_persistent: bool) -> None:
         self.options = options
         self.index, self.size = jax.process_index(), jax.process_count()
         number = barrier.unique_name("muster.checkpointing").rpartition("-")[2]
         outer, name = _barrier.current_scope.get(), f"muster.checkpointing {number}"
-        timeouts = options.timeout, options.timeout + has_store * options.persistent.timeout
+        timeouts = options.timeout, options.timeout + has_persistent * options.persistent.timeout
         # Uploads have their own scope, so that one can end after a process has left the saves.
         self.saves = BarrierGroup((*outer, name), *timeouts)
         self.uploads = BarrierGroup((*outer, f"{name} uploads"), *timeouts)
@@ -47,10 +47,10 @@ class Job:
         self._peers: dict[int, Peer] = {}
         self.notice = b""  # A record that process 0 serves to the others.
 
-    def open(self, directory: pathlib.Path, store: PersistentTier | None) -> None:
-        self.directory, self.store, group = directory, store, self.saves
+    def open(self, directory: pathlib.Path, persistent: PersistentTier | None) -> None:
+        self.directory, self.persistent, group = directory, persistent, self.saves
         settings = _base.comparable_options(self.options) | {
-            "persistent_directory": str(store and store.root)
+            "persistent_directory": str(persistent and persistent.root)
         }
         keys = [_model.new_id(), secrets.token_hex(32)] if self.index == 0 else None
         ballots = group.vote("open", {"settings": settings, "keys": keys})
@@ -65,9 +65,11 @@ class Job:
         sharers = lease.sharers()
         report = functools.partial(self._report, directory, sharers)
         reports = group.gather("hosts", "Cannot start", report, group.store_timeout)
-        self.sites = [Site(*report["site"]) for report in reports]
+        self.locations = [Location(*report["location"]) for report in reports]
         self._warn_if_few_hosts()
-        self.run, how = _runs.choose(group, store, [report["runs"] for report in reports], self.id)
+        self.run, how = _runs.choose(
+            group, persistent, [report["runs"] for report in reports], self.id
+        )
         self.is_new, self.recreated = how == "new", how == "recreated"
         lease.name_run(self.run)
         path = _local.run_path(directory, self.run)
@@ -91,9 +93,9 @@ class Job:
     def _report(self, directory: pathlib.Path, sharers: list[int]) -> dict[str, Any]:
         coordinator = _runtime.coordinator()
         return {
-            "site": Site(_runtime.slice_of(jax.local_devices()[0]), machine(), sharers[0]),
+            "location": Location(_runtime.slice_of(jax.local_devices()[0]), machine(), sharers[0]),
             "address": coordinator and _local.route_to(coordinator.address.rpartition(":")[0]),
-            "runs": _runs.report(directory, self.store, self.index, self.index == sharers[0]),
+            "runs": _runs.report(directory, self.persistent, self.index, self.index == sharers[0]),
         }
 
     def _listen(self, hosts: list[str]) -> _local.Address | None:
@@ -115,7 +117,10 @@ class Job:
         return self._own.answer(request)
 
     def _warn_if_few_hosts(self) -> None:
-        hosts, copies = len({site.host for site in self.sites}), self.options.local.copies
+        hosts, copies = (
+            len({location.host for location in self.locations}),
+            self.options.local.copies,
+        )
         if hosts < copies and self.index == 0:
             logging.warning(
                 "copies=%d, but the job has %d host(s), so local checkpoints survive the loss of "
@@ -131,19 +136,23 @@ class Job:
         if process not in self._peers:
             host, port = self._addresses[process]
             client = _local.Client(f"process {process}", (host, port), self._secret, self.stall)
-            same_host = self.sites[process].host == self.sites[self.index].host
+            same_host = self.locations[process].host == self.locations[self.index].host
             self._peers.setdefault(process, Peer(client, "local" if same_host else "peer"))
         return self._peers[process]
 
     def sources(self, holders: Iterable[int], turn: int = 0) -> list[Source]:
         """Nearest first. Equally near ones take turns, which spreads the load."""
-        here, holders = self.sites[self.index], sorted(set(holders))
+        here, holders = self.locations[self.index], sorted(set(holders))
         turn = (turn + self.index) % max(len(holders), 1)
         holders = holders[turn:] + holders[:turn]
 
         def distance(process: int) -> tuple[bool, ...]:
-            site = self.sites[process]
-            apart = site.slice != here.slice, site.machine != here.machine, site.host != here.host
+            location = self.locations[process]
+            apart = (
+                location.slice != here.slice,
+                location.machine != here.machine,
+                location.host != here.host,
+            )
             return (*apart, process != self.index)
 
         ordered = sorted(holders, key=distance)
@@ -151,7 +160,7 @@ class Job:
 
     def reader(self, entry: Entry) -> Reader:
         stored: list[Source] = (
-            [self.store.source(entry.stored)] if self.store and entry.stored else []
+            [self.persistent.source(entry.stored)] if self.persistent and entry.stored else []
         )
 
         return Reader(entry.save, lambda b: self.sources(entry.holders_of(b), b or 0) + stored)

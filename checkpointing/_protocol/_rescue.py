@@ -26,15 +26,19 @@ class Rescue:
     def announce(self, error: BaseException | None) -> None:
         """Ends the saves on every process, and tells them to stay for the rescue."""
         with contextlib.suppress(_runtime.ServiceError):
-            if self._job.store and self._job.saves.connected and (store := _runtime.coordinator()):
-                store.set(self._key, b"")
+            if (
+                self._job.persistent
+                and self._job.saves.connected
+                and (coordinator := _runtime.coordinator())
+            ):
+                coordinator.set(self._key, b"")
         self._job.saves.abandon(error)
 
     @property
     def announced(self) -> bool:
         with contextlib.suppress(_runtime.ServiceError):
-            if self._job.saves.connected and (store := _runtime.coordinator()):
-                return store.get(self._key, 0) is not None
+            if self._job.saves.connected and (coordinator := _runtime.coordinator()):
+                return coordinator.get(self._key, 0) is not None
         return self._task.started
 
     def run(self) -> BaseException | None:
@@ -42,7 +46,7 @@ class Rescue:
         job, history = self._job, self._saver.history_after_upload()
         missing = history.owed or (history.newest and not history.is_persistent(history.newest))
         # A process that has given up the uploads may not know of the last commit.
-        if job.store and (missing or job.uploads.abandoned or self._task.started):
+        if job.persistent and (missing or job.uploads.abandoned or self._task.started):
             self._task.run()
         return self._task.error
 

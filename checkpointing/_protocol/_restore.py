@@ -145,7 +145,7 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         saved = _reading.saved_leaves(reader, private, summary["differing"], resized)
         assembly = Assembly(target, saved, partial)
         _reading.fill_targets(
-            reader, _reading.needed_shards(reader.layout, saved, private, assembly.wants)
+            reader, _reading.needed_shards(reader.layout, saved, private, assembly.shards)
         )
         states = dict(enumerate(map(_model.decode_value, summary["process_states"])))
         metadata = _model.decode_value(reader.header["metadata"])
@@ -158,10 +158,10 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
 
 
 def _read_foreign(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
-    assert job.store and entry.stored
-    stored = ForeignStep(job.store.files, entry.stored, job.options.persistent.item_name)
+    assert job.persistent and entry.stored
+    stored = ForeignStep(job.persistent.store, entry.stored, job.options.persistent.item_name)
     assembly = Assembly(target, stored.leaves, partial)
-    taken = _sources(persistent=stored.fill(assembly.wants))
+    taken = _sources(persistent=stored.fill(assembly.shards))
     states = dict.fromkeys(range(job.size))
     process = job.index, job.size
     return Restored(entry.save.step, assembly.build(), stored.metadata, states, taken, process)

@@ -24,16 +24,16 @@ class Report(TypedDict):
 
 
 def report(
-    directory: pathlib.Path, store: PersistentTier | None, process: int, speaks_for_host: bool
+    directory: pathlib.Path, persistent: PersistentTier | None, process: int, speaks_for_host: bool
 ) -> Report:
     runs = _local.runs_in(directory) if speaks_for_host else []
     commits = {run: _local.has_commits(directory, run) for run in runs}
     same_path = {}
     for run in filter(commits.get, runs):
         record = _local.recorded_timeline(directory, run)
-        if store and (path := record.get("store")) and _place(path) == _place(store.root):
+        if persistent and (path := record.get("store")) and _place(path) == _place(persistent.root):
             same_path[run] = record["timeline"]
-    stored = store.find_run() if store and process == 0 else None
+    stored = persistent.find_run() if persistent and process == 0 else None
     return Report(stored=stored, commits=commits, same_path=same_path)
 
 
@@ -42,20 +42,20 @@ def _place(path: str) -> str:
 
 
 def choose(
-    group: Group, store: PersistentTier | None, reports: list[Report], unused: str
+    group: Group, persistent: PersistentTier | None, reports: list[Report], unused: str
 ) -> tuple[str, str]:
     """Collective. The run's id, and whether it is "new", "found" or "recreated"."""
-    if not store:
+    if not persistent:
         run = _local_run(reports)
         return (run, "found") if run else (unused, "new")
     stored, orphans = reports[0]["stored"], _orphans(reports)
     if stored and (not orphans or any(report["commits"].get(stored) for report in reports)):
         return stored, "found"
-    run, how = group.lead("run", "Cannot start", lambda: store.start_run(orphans))
+    run, how = group.lead("run", "Cannot start", lambda: persistent.start_run(orphans))
     if how == "lost":
         raise CheckpointError(
             f"The local directories hold steps of the run {run}, whose persistent directory was "
-            f"{printable(store.root)}, but that run is no longer there. Nothing was changed."
+            f"{printable(persistent.root)}, but that run is no longer there. Nothing was changed."
             "\n  If the directory is not mounted, mount it."
             "\n  To go on from the local steps, pass PersistentCheckpointOptions(recreate=True)."
             "\n  To start afresh, use a new persistent directory, or run "

@@ -14,12 +14,12 @@ from absl import logging
 from muster import barrier
 from muster.checkpointing import _base, _model, _pytree
 from muster.checkpointing._base import CheckpointError, SaveStats, Task
-from muster.checkpointing._model import Catalog, Entry, History, Mark, retained
+from muster.checkpointing._model import Catalog, Entry, History, UploadMark, retained
 from muster.checkpointing._persistent import Storage
 from muster.checkpointing._protocol import _commit, _group, _pacing, _restore
-from muster.checkpointing._protocol._commit import Draft
+from muster.checkpointing._protocol._commit import StagedSave
 from muster.checkpointing._protocol._job import Job
-from muster.checkpointing._protocol._ledger import Ledger
+from muster.checkpointing._protocol._step_view import StepView
 from muster.checkpointing._protocol._upload import Upload
 from muster.checkpointing._pytree import Plan, Snapshot
 
@@ -61,24 +61,24 @@ class Saver:
         self._interval = 1
         self._background_cpu = 0.0
         self.history = self._resumed(catalog, catalog.latest, job.is_new)
-        self.ledger = self._ledger(self.history, None)
+        self.view = self._view(self.history, None)
 
     def _resumed(self, catalog: Catalog, base: int | None, fresh: bool = False) -> History:
         job = self._job
         timeline = None if fresh and catalog.timeline else job.new_id()
         history = History.resumed(catalog, base, job.options, timeline)
-        if not job.store:
+        if not job.persistent:
             return dataclasses.replace(history, owed=())
         return dataclasses.replace(history, due=job.recreated and not history.persistent)
 
-    def _ledger(self, history: History, last_due: int | None) -> Ledger:
+    def _view(self, history: History, last_due: int | None) -> StepView:
         persistent = sorted({*history.persistent, *(e.save.step for e in self._uploading)})
         held = [*persistent, *(entry.save.step for entry in (*history.kept, *history.owed))]
         if self._running:  # List no step that its retention is about to delete.
             persistent = retained(persistent, self._job.options.persistent)
-        return Ledger(
+        return StepView(
             options=self._job.options,
-            has_store=self._job.store is not None,
+            has_persistent=self._job.persistent is not None,
             local=[entry.save.step for entry in history.kept],
             persistent=persistent,
             held=held,
@@ -100,7 +100,7 @@ class Saver:
     def resume(self, catalog: Catalog, base: int) -> None:
         """Goes on from step `base`. Nothing is abandoned until the next save."""
         history = self._resumed(catalog, base)
-        self.history, self.ledger = history, self._ledger(history, None)
+        self.history, self.view = history, self._view(history, None)
         # An upload takes the store over, and applies retention to the recorded timeline. So after a
         # rollback, or if another job may have gone on since, it waits for the first save.
         last = max((entry.save.step for entry in catalog.live if entry.stored), default=-1)
@@ -131,7 +131,7 @@ class Saver:
         self.wait()
         if uploads:
             self._end_upload()
-        self.ledger = self._ledger(self.history, self.ledger.last_due)
+        self.view = self._view(self.history, self.view.last_due)
 
     def raise_error(self) -> None:
         error, self.error = self.error, None
@@ -155,50 +155,50 @@ class Saver:
             )
         period = job.options.persistent.keep_period
         milestone = upload and (force or bool(period and step % period == 0))
-        draft = Draft(stats, force, "keep" if milestone else "due" if upload else None)
+        staged = StagedSave(stats, force, "keep" if milestone else "due" if upload else None)
         try:
-            self._snapshot(draft, state, process_state, metadata)
+            self._snapshot(staged, state, process_state, metadata)
         except BaseException as error:
             # The snapshot may have failed here alone. Vote "no", or the others would wait.
-            draft.error, draft.refused = error, not isinstance(error, OSError | MemoryError)
-        task = Task(job.saving, functools.partial(self._finish, draft))
-        accepted = self.ledger.accepting(step, upload)
-        if not draft.refused:
+            staged.error, staged.refused = error, not isinstance(error, OSError | MemoryError)
+        task = Task(job.saving, functools.partial(self._finish, staged))
+        accepted = self.view.accepting(step, upload)
+        if not staged.refused:
             self.stats.append(stats)
-            self._task, self.ledger = task, accepted
+            self._task, self.view = task, accepted
             return task.start()
         self._task = task
         task.start()
         # Not after a failed computation: the others may be stuck in it, and would never vote.
-        if isinstance(draft.error, TypeError | ValueError) and task.wait() and self.error:
+        if isinstance(staged.error, TypeError | ValueError) and task.wait() and self.error:
             self.stats.append(stats)
-            self.ledger = accepted  # Another process has accepted the step, and counts it.
+            self.view = accepted  # Another process has accepted the step, and counts it.
         if not job.options.enable_async_checkpointing:
             self.settle()
             self.error = None  # The others raise it from this same call.
-        assert draft.error
-        raise draft.error
+        assert staged.error
+        raise staged.error
 
-    def _snapshot(self, draft: Draft, state: Any, process_state: Any, metadata: Any) -> None:
-        job, stats, history = self._job, draft.stats, self.history
-        draft.metadata = _model.encode_extra("custom_metadata", metadata, _model.LARGEST_METADATA)
+    def _snapshot(self, staged: StagedSave, state: Any, process_state: Any, metadata: Any) -> None:
+        job, stats, history = self._job, staged.stats, self.history
+        staged.metadata = _model.encode_extra("custom_metadata", metadata, _model.LARGEST_METADATA)
         own = _model.encode_extra("process_state", process_state, _model.LARGEST_PROCESS_STATE)
         with _base.phase(stats, "snapshot"):
             leaves, treedef = jax.tree.flatten(state)
             plan = self._plan
             warm = plan and plan.treedef == treedef and plan.signature == _pytree.signature(leaves)
             if not plan or not warm:
-                plan = self._plan = Plan(state, job.index, job.sites, job.options.local.copies)
-            draft.plan, stats.bytes["snapshot"] = plan, plan.size
+                plan = self._plan = Plan(state, job.index, job.locations, job.options.local.copies)
+            staged.plan, stats.bytes["snapshot"] = plan, plan.size
             try:
-                draft.snapshot = Snapshot(plan, leaves.copy(), own)
-                computing = draft.snapshot.await_step() if self._pacer else 0.0
+                staged.snapshot = Snapshot(plan, leaves.copy(), own)
+                computing = staged.snapshot.await_step() if self._pacer else 0.0
                 if history.spared is not None:
                     # A damaged manifest may be all that shows there was a commit.
                     job.local.prune(history.spared, 1, damaged=bool(history.newest))
-                draft.slot = job.local.acquire()
-                warm = warm and draft.slot.files["own"].is_ready(plan.size)
-                draft.snapshot.copy(draft.slot.files["own"].views(plan.size, plan.views))
+                staged.slot = job.local.acquire()
+                warm = warm and staged.slot.files["own"].is_ready(plan.size)
+                staged.snapshot.copy(staged.slot.files["own"].views(plan.size, plan.views))
             except (RuntimeError, ValueError, TypeError):
                 for leaf, value in zip(plan.layout.leaves, leaves, strict=True):
                     _model.check_alive(leaf.path, value)
@@ -209,25 +209,25 @@ class Saver:
                 stats.step, blocked, blocked + self._background_cpu if warm else None
             )
 
-    def _finish(self, draft: Draft) -> None:
+    def _finish(self, staged: StagedSave) -> None:
         try:
             started = time.thread_time()
-            self._commit(draft)
-            self._after_commit(draft)
+            self._commit(staged)
+            self._after_commit(staged)
             self._background_cpu = time.thread_time() - started
         except BaseException as error:
-            self._fail(draft, error)
+            self._fail(staged, error)
 
-    def _commit(self, draft: Draft) -> None:
+    def _commit(self, staged: StagedSave) -> None:
         job = self._job
-        if job.store:
-            job.store.begin_saving()
+        if job.persistent:
+            job.persistent.begin_saving()
         news = {
             "uploading": bool(self._running and not self._running.task.wait(0)),
-            "upload": draft.upload,
+            "upload": staged.upload,
             "interval": self._pacer and self._pacer.proposal(),
         }
-        everyone = _commit.agree(job, draft, self.history.timeline, news)
+        everyone = _commit.agree(job, staged, self.history.timeline, news)
         self._interval = max(
             (n["interval"] for n in everyone if n["interval"]), default=self._interval
         )
@@ -236,53 +236,53 @@ class Saver:
         history = self.history = self.history.agreed()
         marks = {n["upload"] for n in everyone}
         due = history.due or any(marks)
-        mark: Mark = "due" if any(marks) or (due and not self._running) else None
-        mark = draft.upload = "keep" if "keep" in marks else mark
-        entry = _commit.commit(job, draft, None if history.recorded else history.timeline)
+        mark: UploadMark = "due" if any(marks) or (due and not self._running) else None
+        mark = staged.upload = "keep" if "keep" in marks else mark
+        entry = _commit.commit(job, staged, None if history.recorded else history.timeline)
         keep = job.options.local.max_to_keep
-        self.history, draft.committed = history.committed(entry, keep, due, mark == "keep"), True
+        self.history, staged.committed = history.committed(entry, keep, due, mark == "keep"), True
 
-    def _after_commit(self, draft: Draft) -> None:
+    def _after_commit(self, staged: StagedSave) -> None:
         job = self._job
         # Nothing starts an upload between two saves, so a milestone waits here for its turn.
-        if draft.upload == "keep" or self.history.overflow(self._uploading):
+        if staged.upload == "keep" or self.history.overflow(self._uploading):
             self._end_upload()
         if lost := self.history.overflow():
             self.history = self.history.without(lost)
             steps = [entry.save.step for entry in lost]
             logging.error("The steps %s could not be uploaded, and their slots are needed.", steps)
-        with _base.phase(draft.stats, "prune"):
+        with _base.phase(staged.stats, "prune"):
             held = self.history.held(self._uploading)
             # A slot that an upload has let go is kept for the next one.
-            most = job.options.local.max_to_keep + 1 + bool(job.store)
+            most = job.options.local.max_to_keep + 1 + bool(job.persistent)
             job.local.prune(held, most - len(held))
         self._start_upload()
 
-    def _fail(self, draft: Draft, error: BaseException) -> None:
-        job, step = self._job, draft.stats.step
+    def _fail(self, staged: StagedSave, error: BaseException) -> None:
+        job, step = self._job, staged.stats.step
         if not isinstance(error, _commit.Refused):
             committed = f"Step {step} is committed, but what follows a commit has failed"
             self.error = _group.failure(
-                committed if draft.committed else _commit.failure(step), error
+                committed if staged.committed else _commit.failure(step), error
             )
             if not job.saves.abandoned:
                 logging.error("%s", self.error)
             job.stop_unless_shared(error)
-        if draft.committed:
+        if staged.committed:
             return
-        if draft.upload and not draft.refused:
+        if staged.upload and not staged.refused:
             self.history = dataclasses.replace(self.history, due=True)
         # A `CheckpointError` is the verdict of a vote. After any other, this process has not
         # learnt whether all had placed their data, and so whether others have recorded a commit.
-        if draft.slot and draft.slot.state != "free" and not isinstance(error, CheckpointError):
+        if staged.slot and staged.slot.state != "free" and not isinstance(error, CheckpointError):
             self.history = self.history.in_doubt(self._uploading)
-        elif draft.slot:
-            job.local.discard(draft.slot)
+        elif staged.slot:
+            job.local.discard(staged.slot)
 
     def _start_upload(self) -> None:
         """Starts what is owed or due, unless an upload is running."""
         job = self._job
-        if self._running or not (job.store and (self.history.owed or self.history.due)):
+        if self._running or not (job.persistent and (self.history.owed or self.history.due)):
             return
         history, entries = self.history.next_upload()
         if entries:
@@ -305,7 +305,9 @@ class Saver:
     def needs_timeline_for(self, step: int) -> bool:
         """Whether uploading a restored step must be a save of its own, to abandon later ones."""
         history = self.history
-        return bool(self._job.store and not history.recorded and step not in history.persistent)
+        return bool(
+            self._job.persistent and not history.recorded and step not in history.persistent
+        )
 
     def _call(
         self,
@@ -335,7 +337,7 @@ class Saver:
         self.settle()
         self.raise_error()
         entry = [entry for entry in self.history.kept if entry.save.step == step][-1]
-        if not self._job.store or self.history.is_persistent(entry):
+        if not self._job.persistent or self.history.is_persistent(entry):
             return False
 
         def upload(failed: list[bool]) -> bool:
@@ -358,7 +360,7 @@ class Saver:
         while _commit.meet(job, "close") is None:
             pass  # Another process was a save ahead, and that save has now failed.
         self._end_upload()
-        if job.store and (newest := self.history.newest):
+        if job.persistent and (newest := self.history.newest):
             self.history = dataclasses.replace(self.history.owing(newest), due=False)
             self._start_upload()
             running = self._running

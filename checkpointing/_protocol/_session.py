@@ -96,7 +96,7 @@ class Session:
     def _close_soon(self) -> Callable[[], BaseException | None] | None:
         """After a SIGTERM and before the agreed step, the others may never come to `close`."""
         job, error = self._job, sys.exception()
-        if job.size == 1 or not job.store or self.watch.step is not None or self._ending:
+        if job.size == 1 or not job.persistent or self.watch.step is not None or self._ending:
             return None
         if not self.watch.signalled:
             return None
@@ -152,7 +152,7 @@ class Session:
         self._reported = True  # A later `close` must not hide the error.
         # At the agreed step of a preemption every process saves, and that save is worth a wait.
         self._saver.wait(_GRACE if self.watch.step is None else max(_GRACE, job.stall))
-        if job.store and (preempted or self._rescue.announced):
+        if job.persistent and (preempted or self._rescue.announced):
             if preempted:
                 message = "Uploading the newest step, as a SIGTERM came before this error: %s"
                 logging.warning(message, _group.cause(error))

@@ -20,7 +20,7 @@ def survey(job: Job, group: Group, verify: bool = False, as_owner: bool = False)
         problems = job.local.problems + (
             _local.drop_damaged(job.local, inventory) if verify else []
         )
-        listing = job.store.listing(as_owner) if job.store and job.index == 0 else None
+        listing = job.persistent.listing(as_owner) if job.persistent and job.index == 0 else None
         for found in problems + (listing["damage"] if listing else []):
             logging.warning("%s.", printable(found))
         return inventory, listing

@@ -11,7 +11,7 @@ from muster import barrier
 from muster.checkpointing import _base
 from muster.checkpointing._base import CheckpointError, Permanent, SaveStats
 from muster.checkpointing._model import Entry
-from muster.checkpointing._persistent import Staged, StepWriter, Storage
+from muster.checkpointing._persistent import StepWriter, Storage, UploadPlace
 from muster.checkpointing._protocol import _group
 from muster.checkpointing._protocol._group import Group
 from muster.checkpointing._protocol._job import Job
@@ -30,8 +30,8 @@ class Upload:
         storage: Storage,
         recent: Sequence[SaveStats],
     ) -> None:
-        assert job.store
-        self._job, self._store, self._group = job, job.store, group
+        assert job.persistent
+        self._job, self._tier, self._group = job, job.persistent, group
         self.entries, self._storage = entries, storage
         self._stats = {stats.step: stats for stats in recent}
         self.error: CheckpointError | None = None
@@ -65,25 +65,27 @@ class Upload:
         self._attempt(entry)
 
     def _attempt(self, entry: Entry) -> None:
-        group, store, save, problem = self._group, self._store, entry.save, _failure(entry)
+        group, persistent, save, problem = self._group, self._tier, entry.save, _failure(entry)
         stats = self._stats.get(save.step) or SaveStats(save.step)
         with _base.phase(stats, "upload_start"):
-            place = group.lead("upload start", problem, lambda: store.stage(save))
-        staged = Staged(*place) if place else None  # None if an earlier try got further than known.
-        writer = self._write(entry, staged, stats) if staged else None
+            found = group.lead("upload start", problem, lambda: persistent.stage(save))
+        place = (
+            UploadPlace(*found) if found else None
+        )  # None if an earlier try got further than known.
+        writer = self._write(entry, place, stats) if place else None
 
         def publish() -> list[int]:
             if writer:
-                writer.finish(store.summary(save), str(jax.local_devices()[0]))
-            return store.publish(staged, save)
+                writer.finish(persistent.summary(save), str(jax.local_devices()[0]))
+            return persistent.publish(place, save)
 
         with _base.phase(stats, "upload_commit"):
             self.steps = group.lead("upload commit", problem, publish)
 
-    def _write(self, entry: Entry, staged: Staged, stats: SaveStats) -> StepWriter:
+    def _write(self, entry: Entry, place: UploadPlace, stats: SaveStats) -> StepWriter:
         job, group, options = self._job, self._group, self._job.options.persistent
-        files, reader = self._store.files, job.reader(entry)
-        writer = StepWriter(files, staged, options.item_name, reader, self._storage)
+        store, reader = self._tier.store, job.reader(entry)
+        writer = StepWriter(store, place, options.item_name, reader, self._storage)
         stats.bytes["upload"] = 0
         deadline = time.monotonic() + options.timeout
 

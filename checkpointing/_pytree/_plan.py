@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from muster.checkpointing import _base, _model
-from muster.checkpointing._model import Layout, Leaf, Path, Piece, Replicas, Site, Spec
+from muster.checkpointing._model import Layout, Leaf, Location, Path, Piece, Replicas, Spec
 from muster.runtime import _internal as _runtime
 
 
-class Copy(NamedTuple):
+class Transfer(NamedTuple):
     """One copy from a leaf into a piece."""
 
     piece: Piece
@@ -35,17 +35,17 @@ def _token(leaf: Any) -> Any:
 
 
 class Plan:
-    def __init__(self, state: Any, index: int, sites: Sequence[Site], copies: int) -> None:
+    def __init__(self, state: Any, index: int, locations: Sequence[Location], copies: int) -> None:
         self.treedef: Any
         pairs, self.treedef = jax.tree_util.tree_flatten_with_path(state)
         values = [leaf for _, leaf in pairs]
         self.signature = signature(values)
         paths = [_model.path_of(keys) for keys, _ in pairs]
         _check_names(paths)
-        shared, local = _model.Shardings(), _model.Shardings()
-        is_shared = [_is_shared(value, len(sites)) for value in values]
+        shared, private = _model.Shardings(), _model.Shardings()
+        is_shared = [_is_shared(value, len(locations)) for value in values]
         self.specs = [
-            _model.spec_of(path, value, shared if flag else local)
+            _model.spec_of(path, value, shared if flag else private)
             for path, value, flag in zip(paths, values, is_shared, strict=True)
         ]
         self.keys = [i for i, spec in enumerate(self.specs) if spec.key_impl]
@@ -56,7 +56,7 @@ class Plan:
         grids = _Grids()
         cuts = {i: grids.cut(array) for i, array in arrays.items()}
         sizes = [(grid, self.specs[i].nbytes(shard)) for i, (grid, shard) in cuts.items()]
-        placement = _model.place_bundles(sites, copies, grids.replicas, sizes)
+        placement = _model.place_bundles(locations, copies, grids.replicas, sizes)
         leaves = [
             Leaf(path, spec if flag else None)
             for path, spec, flag in zip(paths, self.specs, is_shared, strict=True)
@@ -67,8 +67,8 @@ class Plan:
         self.routes = placement.routes
         self.table = _base.dump_json(self.layout.table())
         self.digest = _base.checksum(self.table)
-        self.local_shardings = local.descriptions
-        self.private = self.layout.shared + index
+        self.private_shardings = private.descriptions
+        self.private_bundle = self.layout.shared + index
         self.holders = {b: [*r.writers, *r.receivers] for b, r in enumerate(self.routes)}
         self.incoming = [b for b, route in enumerate(self.routes) if index in route.receivers]
 
@@ -76,15 +76,17 @@ class Plan:
         self.pieces: dict[int, list[Piece]] = {}
         self.size = 0
         for bundle, route in enumerate(self.routes):
-            if bundle == self.private:
-                self._add(bundle, self.layout.private_pieces(self.local_specs))
+            if bundle == self.private_bundle:
+                self._add(bundle, self.layout.private_pieces(self.private_specs))
             elif index in route.writers:
                 self._add(bundle, self.layout.shared_pieces(bundle))
-        self.copies = [
-            copy
+        self.transfers = [
+            transfer
             for bundle, pieces in self.pieces.items()
             for piece in pieces
-            for copy in _copies(values[piece.leaf], piece, self.offsets[bundle] + piece.offset)
+            for transfer in _transfers(
+                values[piece.leaf], piece, self.offsets[bundle] + piece.offset
+            )
         ]
 
     def _add(self, bundle: int, pieces: list[Piece]) -> None:
@@ -92,8 +94,8 @@ class Plan:
         self.size += _model.bundle_size(pieces)
 
     @property
-    def local_specs(self) -> list[Spec]:
-        return [self.specs[i] for i in self.layout.local]
+    def private_specs(self) -> list[Spec]:
+        return [self.specs[i] for i in self.layout.private_leaves]
 
     def unwrap(self, values: list[Any]) -> list[Any]:
         """Replaces typed PRNG keys by their raw data, in place."""
@@ -102,8 +104,8 @@ class Plan:
         return values
 
     def views(self, memory: memoryview) -> list[Any]:
-        """For each of `copies`, the array within a data file's memory that it fills."""
-        return [c.piece.view(memory, c.offset)[c.part] for c in self.copies]
+        """For each transfer, the array within a data file's memory that it fills."""
+        return [t.piece.view(memory, t.offset)[t.part] for t in self.transfers]
 
     def outline(self) -> dict[str, str]:
         """A phrase for each leaf, to show how two processes' states differ."""
@@ -165,11 +167,11 @@ class _Grids:
         return self._numbers[key], shard
 
 
-def _copies(value: Any, piece: Piece, offset: int) -> list[Copy]:
+def _transfers(value: Any, piece: Piece, offset: int) -> list[Transfer]:
     if not isinstance(value, jax.Array) or value.is_fully_replicated:
-        return [Copy(piece, offset, None)]
+        return [Transfer(piece, offset, None)]
     boxes = {_model.box_of(s.index, value.shape): i for i, s in enumerate(value.addressable_shards)}
     if piece.box in boxes:
-        return [Copy(piece, offset, boxes[piece.box])]
+        return [Transfer(piece, offset, boxes[piece.box])]
     # A host-local array that is spread over this process's devices is saved as one piece.
-    return [Copy(piece, offset, i, _model.box_slices(box)) for box, i in boxes.items()]
+    return [Transfer(piece, offset, i, _model.box_slices(box)) for box, i in boxes.items()]

@@ -34,13 +34,13 @@ class Snapshot:
         self._plan = plan
         self._values = [
             _model.encode_value(leaves[i]) if plan.specs[i].kind == "python" else None
-            for i in plan.layout.local
+            for i in plan.layout.private_leaves
         ]
         self._process_state = process_state
         leaves = plan.unwrap(leaves)
         self._sources: list[Any] = [
             leaves[piece.leaf] if shard is None else leaves[piece.leaf].addressable_data(shard)
-            for piece, _, shard, _ in plan.copies
+            for piece, _, shard, _ in plan.transfers
         ]
         self._staged: set[int] = set()
         self._targets: list[Any] = []
@@ -98,9 +98,9 @@ class Snapshot:
             data = memory[plan.offsets[bundle] :]
             sums = [_base.checksum(data[p.offset : p.offset + p.nbytes]) for p in pieces]
             descriptions[bundle] = {"checksums": "".join(sums)}
-        descriptions[plan.private] |= {
-            "specs": plan.local_specs,
-            "shardings": plan.local_shardings,
+        descriptions[plan.private_bundle] |= {
+            "specs": plan.private_specs,
+            "shardings": plan.private_shardings,
             "values": self._values,
             "process_state": self._process_state,
         }

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Sharding
 
 from muster.checkpointing import _model
-from muster.checkpointing._model import Box, Path, Saved, Spec, Want
+from muster.checkpointing._model import Box, Path, SavedLeaf, Spec, TargetShard
 from muster.runtime import _internal as _runtime
 
 _MOST_NAMED = 5
@@ -21,7 +21,7 @@ class Mismatch(ValueError):
 class Assembly:
     """Lists the `wants` of a target. Once they are filled, `build` returns the state."""
 
-    def __init__(self, target: Any, saved: Mapping[int, Saved], partial: bool) -> None:
+    def __init__(self, target: Any, saved: Mapping[int, SavedLeaf], partial: bool) -> None:
         self._treedef: Any
         pairs, self._treedef = jax.tree_util.tree_flatten_with_path(target)
         paths = [_model.path_of(keys) for keys, _ in pairs]
@@ -35,8 +35,8 @@ class Assembly:
                 f"the checkpoint has {_names([*numbers])}, but not the target. "
                 "Pass partial=True to restore only what the target has."
             )
-        self.wants: list[Want] = []
-        self._leaves: list[tuple[Saved, _Recipe, dict[Box, Any]]] = []
+        self.shards: list[TargetShard] = []
+        self._leaves: list[tuple[SavedLeaf, _Recipe, dict[Box, Any]]] = []
         arena = _model.Arena()
         recipes: dict[Any, _Recipe] = {}  # Most leaves are like another.
         for number, (_, leaf) in zip(found, pairs, strict=True):
@@ -52,10 +52,10 @@ class Assembly:
             recipe = recipes.get(likeness) or recipes.setdefault(likeness, _recipe(source, leaf))
             arrays = {}
             for box, size in recipe.sizes.items():
-                want = Want(number, box, source.spec.dtype, arena.allocate(size))
-                arrays[box] = want.array
+                shard = TargetShard(number, box, source.spec.dtype, arena.allocate(size))
+                arrays[box] = shard.array
                 if size:
-                    self.wants.append(want)
+                    self.shards.append(shard)
             self._leaves.append((source, recipe, arrays))
 
     def build(self) -> Any:
@@ -65,7 +65,7 @@ class Assembly:
 
 class _Recipe(NamedTuple):
     sizes: dict[Box, int]  # The boxes to read, with their bytes.
-    build: Callable[[Saved, dict[Box, Any]], Any]
+    build: Callable[[SavedLeaf, dict[Box, Any]], Any]
 
 
 def _likeness(target: Any) -> Any:
@@ -74,7 +74,7 @@ def _likeness(target: Any) -> Any:
     return type(target), *[getattr(target, name, None) for name in names]
 
 
-def _recipe(saved: Saved, target: Any) -> _Recipe:
+def _recipe(saved: SavedLeaf, target: Any) -> _Recipe:
     spec = _check(saved, target)
     if spec.kind == "python":
         return _Recipe({}, lambda leaf, _: leaf.value)
@@ -101,14 +101,14 @@ def _recipe(saved: Saved, target: Any) -> _Recipe:
         spec.shape, _model.dtype_from(spec.dtype), spec.weak, sharding, committed
     )
 
-    def build(_: Saved, arrays: dict[Box, Any]) -> jax.Array:
+    def build(_: SavedLeaf, arrays: dict[Box, Any]) -> jax.Array:
         data = assemble([arrays[box] for box in boxes], devices)
         return jax.random.wrap_key_data(data, impl=spec.key_impl) if spec.key_impl else data
 
     return _Recipe({box: spec.nbytes(_model.box_shape(box)) for box in boxes}, build)
 
 
-def _placement_for(saved: Saved, target: Any) -> tuple[Sharding, bool]:
+def _placement_for(saved: SavedLeaf, target: Any) -> tuple[Sharding, bool]:
     """The sharding, and whether the array is committed to it."""
     sharding, committed = _sharding_of(target), (saved.sharding or {}).get("committed", True)
     if isinstance(target, jax.Array):
@@ -171,7 +171,7 @@ def _key_layout(dtype: Any) -> tuple[str, _model.Shape]:
     return impls[0], raw
 
 
-def _check(saved: Saved, target: Any) -> Spec:
+def _check(saved: SavedLeaf, target: Any) -> Spec:
     """Returns what to restore, or raises if the target is for something else."""
     if saved.lost:
         raise Mismatch(

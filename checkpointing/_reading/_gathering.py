@@ -7,11 +7,11 @@ from typing import Any
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import Box, Layout, Piece, Saved, Want
+from muster.checkpointing._model import Box, Layout, Piece, SavedLeaf, TargetShard
 from muster.checkpointing._reading import _reader
 from muster.checkpointing._reading._reader import Reader
 
-Needs = dict[int, dict[tuple[int, Box], list[Want]]]
+Needs = dict[int, dict[tuple[int, Box], list[TargetShard]]]
 
 
 def summarise_private(reader: Reader) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def summarise_private(reader: Reader) -> dict[str, Any]:
         for bundle in bundles:
             description = reader.describe(bundle)
             sums = {p.leaf: _reader.checksum_of(p, description) for p in reader.pieces(bundle)}
-            for i, (spec, value) in reader.layout.local_leaves(description).items():
+            for i, (spec, value) in reader.layout.private_values(description).items():
                 variants[i].add((spec._replace(sharding=None), str(value), sums.get(i)))
         return {
             "process_states": [reader.describe(bundle)["process_state"] for bundle in bundles],
@@ -34,36 +34,38 @@ def summarise_private(reader: Reader) -> dict[str, Any]:
 
 def saved_leaves(
     reader: Reader, private: int, differing: Iterable[int] = (), resized: bool = False
-) -> dict[int, Saved]:
+) -> dict[int, SavedLeaf]:
     """The save's leaves, with the host-local ones from the bundle `private`."""
     layout, differing = reader.layout, set(differing)
-    description = reader.describe(private) if layout.local else {}
+    description = reader.describe(private) if layout.private_leaves else {}
     with _base.parsing("its list of leaves"):
-        local = layout.local_leaves(description) if layout.local else {}
+        own = layout.private_values(description) if layout.private_leaves else {}
         saved = {}
         for i, leaf in enumerate(layout.leaves):
-            spec, value = (leaf.spec, None) if leaf.spec else local[i]
+            spec, value = (leaf.spec, None) if leaf.spec else own[i]
             shardings = layout.shardings if leaf.spec else description["shardings"]
             sharding = None if spec.sharding is None else shardings[spec.sharding]
             differs = i in differing
-            saved[i] = Saved(
+            saved[i] = SavedLeaf(
                 leaf.path, spec, _model.decode_value(value), sharding, differs, differs and resized
             )
     return saved
 
 
 def needed_shards(
-    layout: Layout, specs: dict[int, Saved], private: int, wants: Iterable[Want]
+    layout: Layout, specs: dict[int, SavedLeaf], private: int, targets: Iterable[TargetShard]
 ) -> Needs:
     """By bundle, the shards that overlap a want, each with the wants that it serves. Pure."""
     found: Needs = collections.defaultdict(lambda: collections.defaultdict(list))
-    for want in wants:
-        leaf = layout.leaves[want.leaf]
+    for target in targets:
+        leaf = layout.leaves[target.leaf]
         if leaf.spec is None:
-            found[private][want.leaf, _model.whole_box(specs[want.leaf].spec.shape)].append(want)
+            found[private][target.leaf, _model.whole_box(specs[target.leaf].spec.shape)].append(
+                target
+            )
             continue
-        for shard in _model.covering(want.box, leaf.shard):
-            found[layout.bundle_of(leaf, shard)][want.leaf, shard].append(want)
+        for shard in _model.covering(target.box, leaf.shard):
+            found[layout.bundle_of(leaf, shard)][target.leaf, shard].append(target)
     return found
 
 
@@ -72,12 +74,12 @@ def fill_targets(reader: Reader, needed: Needs) -> None:
 
     def read(bundle: int) -> None:
         served = needed[bundle]
-        exact: dict[Piece, Want] = {}
+        exact: dict[Piece, TargetShard] = {}
         cut: list[Piece] = []
         for piece in reader.pieces(bundle):
-            if wants := served.get((piece.leaf, piece.box)):
-                if len(wants) == 1 and wants[0].box == piece.box:
-                    exact[piece] = wants[0]
+            if targets := served.get((piece.leaf, piece.box)):
+                if len(targets) == 1 and targets[0].box == piece.box:
+                    exact[piece] = targets[0]
                 else:
                     cut.append(piece)
         if len(exact) + len(cut) != len(served):
@@ -92,10 +94,10 @@ def fill_targets(reader: Reader, needed: Needs) -> None:
 
 
 def _scatter(
-    pieces: list[Piece], buffers: list[Any], served: dict[tuple[int, Box], list[Want]]
+    pieces: list[Piece], buffers: list[Any], served: dict[tuple[int, Box], list[TargetShard]]
 ) -> None:
     for piece, buffer in zip(pieces, buffers, strict=True):
-        for want in served[piece.leaf, piece.box]:
-            common = _model.overlap(piece.box, want.box)
+        for target in served[piece.leaf, piece.box]:
+            common = _model.overlap(piece.box, target.box)
             part = piece.view(buffer)[_model.box_slices(common, piece.box)]
-            want.array[_model.box_slices(common, want.box)] = part
+            target.array[_model.box_slices(common, target.box)] = part

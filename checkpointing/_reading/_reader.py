@@ -10,7 +10,7 @@ from absl import logging
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import Damage, Unreachable
-from muster.checkpointing._model import Bytes, Layout, Piece, Save
+from muster.checkpointing._model import Bytes, Layout, Piece, SaveInfo
 from muster.runtime._internal import printable
 
 _BATCH_BYTES = 8 << 20  # Small enough to be checksummed while it is still in the cache.
@@ -59,12 +59,12 @@ def intact(piece: Piece, buffer: Any, description: dict[str, Any]) -> bool:
 class Reader:
     def __init__(
         self,
-        save: Save,
-        copies: Callable[[int | None], list[Source]],
+        save: SaveInfo,
+        sources: Callable[[int | None], list[Source]],
         layout: Layout | None = None,
     ) -> None:
-        """`copies` lists a bundle's sources, nearest first, or for None those of the header."""
-        self.save, self._copies = save, copies
+        """`sources` lists a bundle's sources, nearest first, or for None those of the header."""
+        self.save, self._sources = save, sources
         self.taken: collections.Counter[str] = collections.Counter()  # Bytes, by tier.
         self._descriptions: dict[int, dict[str, Any]] = {}
         self._silent: dict[Source, Unreachable] = {}
@@ -128,7 +128,7 @@ class Reader:
 
     def _from_any(self, bundle: int | None, what: str, ask: Callable[[Source], T]) -> T:
         problems: list[Damage | Unreachable] = []
-        for source in self._copies(bundle):
+        for source in self._sources(bundle):
             try:
                 if source in self._silent:  # One wait for a stalled peer is enough.
                     raise self._silent[source]

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from muster.checkpointing._model import _catalog, _layout, _placement
-from muster.checkpointing._model._layout import Layout, Leaf, Want
+from muster.checkpointing._model._layout import Layout, Leaf, TargetShard
 from muster.checkpointing._model._leaves import Spec
-from muster.checkpointing._model._placement import Site
-from muster.checkpointing._model._timeline import Save, Timeline
+from muster.checkpointing._model._placement import Location
+from muster.checkpointing._model._timeline import SaveInfo, Timeline
 from muster.checkpointing._reading import _gathering
 
 SIZES = [1, 2, 3, 4, 6, 8, 12, 30, 64]
@@ -22,18 +22,20 @@ def divisors(number):
     return [d for d in range(1, number + 1) if number % d == 0]
 
 
-def random_sites(rng, size):
+def random_locations(rng, size):
     """Whole hosts in whole machines in whole slices, under shuffled process ids."""
     per_host = rng.choice([d for d in divisors(size) if d <= 4])
     per_machine = per_host * rng.choice(divisors(size // per_host))
     per_slice = per_machine * rng.choice(divisors(size // per_machine))
-    sites = [Site(p // per_slice, str(p // per_machine), p // per_host) for p in range(size)]
-    rng.shuffle(sites)
-    return sites
+    locations = [
+        Location(p // per_slice, str(p // per_machine), p // per_host) for p in range(size)
+    ]
+    rng.shuffle(locations)
+    return locations
 
 
-def random_save(rng, sites, copies):
-    size = len(sites)
+def random_save(rng, locations, copies):
+    size = len(locations)
     order = rng.sample(range(size), size)
     cuts = []
     for cells in [size, 1, rng.choice(divisors(size))]:
@@ -45,7 +47,7 @@ def random_save(rng, sites, copies):
     ]
     grids = [replicas for _, replicas in cuts]
     placement = _placement.place_bundles(
-        sites, copies, grids, [(g, 4 * math.prod(s)) for g, s in leaves]
+        locations, copies, grids, [(g, 4 * math.prod(s)) for g, s in leaves]
     )
     table = [
         Leaf(
@@ -62,12 +64,12 @@ def random_save(rng, sites, copies):
 @pytest.mark.parametrize(("seed", "size"), JOBS)
 def test_every_shard_is_on_enough_hosts_as_far_apart_as_can_be(seed, size):
     rng = random.Random(seed)
-    sites, copies = random_sites(rng, size), rng.randint(1, 3)
-    layout, routes, replicas = random_save(rng, sites, copies)
+    locations, copies = random_locations(rng, size), rng.randint(1, 3)
+    layout, routes, replicas = random_save(rng, locations, copies)
     assert len(routes) == layout.shared + size
-    available = [len(set(level)) for level in zip(*sites, strict=True)]
+    available = [len(set(level)) for level in zip(*locations, strict=True)]
     for route in routes:
-        keepers = [sites[process] for process in route.writers + route.receivers]
+        keepers = [locations[process] for process in route.writers + route.receivers]
         assert len(keepers) == min(copies, available[2]) and route.writers
         spread = [len(set(level)) for level in zip(*keepers, strict=True)]
         assert spread == [min(copies, count) for count in available]
@@ -81,33 +83,35 @@ def test_every_shard_is_on_enough_hosts_as_far_apart_as_can_be(seed, size):
 @pytest.mark.parametrize("copies", [2, 3])
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_no_host_carries_much_more_than_its_share(size, copies, replicas):
-    sites = [Site(0, str(p), p) for p in range(size * replicas)]
-    sharded = [tuple(range(cell, len(sites), size)) for cell in range(size)]
+    locations = [Location(0, str(p), p) for p in range(size * replicas)]
+    sharded = [tuple(range(cell, len(locations), size)) for cell in range(size)]
     leaves = [(0, 1000)] * 24 + [(1, 4)] * 5
     placement = _placement.place_bundles(
-        sites, copies, [sharded, [tuple(range(len(sites)))]], leaves
+        locations, copies, [sharded, [tuple(range(len(locations)))]], leaves
     )
     load = collections.Counter()
     for (_, nbytes), number in zip(leaves, placement.leaf_maps, strict=True):
         for route in map(placement.routes.__getitem__, placement.maps[number]):
             load.update(dict.fromkeys(route.writers + route.receivers, nbytes))
             assert copies > replicas or not route.receivers
-    assert max(load.values()) <= 1.1 * load.total() / len(sites)
+    assert max(load.values()) <= 1.1 * load.total() / len(locations)
 
 
 @pytest.mark.parametrize(("seed", "size"), JOBS)
 def test_the_newest_covered_step_is_found_and_each_target_is_covered_exactly(seed, size):
     rng = random.Random(seed)
-    sites, timeline = random_sites(rng, size), Timeline.first()
-    layout, routes, _ = random_save(rng, sites, 2)
+    locations, timeline = random_locations(rng, size), Timeline.first()
+    layout, routes, _ = random_save(rng, locations, 2)
     held = collections.defaultdict(list)
     for bundle, route in enumerate(routes):
         for process in route.writers + route.receivers:
             held[process].append(bundle)
-    inventories = [{"timelines": [timeline._asdict()], "holdings": [], "damage": []} for _ in sites]
+    inventories = [
+        {"timelines": [timeline._asdict()], "holdings": [], "damage": []} for _ in locations
+    ]
     covered = []
     for step in range(5):
-        save = Save(f"save {step}", timeline.id, step, size, layout.shared, True)
+        save = SaveInfo(f"save {step}", timeline.id, step, size, layout.shared, True)
         survivors = rng.sample(range(size), size - min(size, rng.choice([0, 1, 2, size // 2])))
         witness = rng.choice([None, *survivors[:3]])
         for p in survivors:
@@ -121,9 +125,9 @@ def test_the_newest_covered_step_is_found_and_each_target_is_covered_exactly(see
 
     for number, leaf in enumerate(layout.leaves):
         box = tuple(tuple(sorted(rng.sample(range(n + 1), 2))) for n in leaf.spec.shape)
-        want = Want(number, box, "int32", None)
+        target = TargetShard(number, box, "int32", None)
         counts = np.zeros(_layout.box_shape(box), int)
-        for bundle, shards in _gathering.needed_shards(layout, {}, 0, [want]).items():
+        for bundle, shards in _gathering.needed_shards(layout, {}, 0, [target]).items():
             assert shards.keys() <= {(p.leaf, p.box) for p in layout.shared_pieces(bundle)}
             for _, shard in shards:
                 part = counts[_layout.box_slices(_layout.overlap(shard, box), box)]
@@ -139,7 +143,7 @@ def test_exactly_the_saves_of_the_current_history_count(seed):
     for number in range(25):
         for _ in range(rng.randrange(4)):
             step = history[-1].step + rng.randint(1, 3) if history else 0
-            history.append(Save(str(len(every)), timeline.id, step))
+            history.append(SaveInfo(str(len(every)), timeline.id, step))
             every.append(history[-1])
         assert [save for save in every if timeline.counts(save)] == history
         history = history[: rng.randint(len(history) // 2, len(history))]
@@ -149,7 +153,7 @@ def test_exactly_the_saves_of_the_current_history_count(seed):
 
 def test_a_timeline_that_was_only_half_recorded_does_not_beat_one_with_commits():
     first = Timeline.first()
-    base = Save("a", first.id, 5)
+    base = SaveInfo("a", first.id, 5)
     stray = first.branch("stray", 5, [base]).branch("stray again", 5, [base])
     real = first.branch("real", 5, [base])
 
@@ -157,15 +161,17 @@ def test_a_timeline_that_was_only_half_recorded_does_not_beat_one_with_commits()
         holding = {"save": save._asdict(), "committed": True, "bundles": []}
         return {"timelines": [timeline._asdict()], "holdings": [holding], "damage": []}
 
-    hosts = [inventory(stray, base), inventory(real, Save("b", "real", 9))]
+    hosts = [inventory(stray, base), inventory(real, SaveInfo("b", "real", 9))]
     assert _catalog.join_catalog(hosts, None).latest == 9
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_replicated_leaves_and_own_values_survive_whatever_the_sharded_ones_do(seed):
     rng, shards = random.Random(seed), 2 + seed % 3
-    sites = [Site(0, "machine", p) for p in range(2 * shards)]
+    locations = [Location(0, "machine", p) for p in range(2 * shards)]
     pairs = [(cell, cell + shards) for cell in range(shards)]
     leaves = [(grid, rng.randint(1, 1000)) for grid in [0, *rng.choices([0, 1], k=seed)]]
-    placement = _placement.place_bundles(sites, 2, [pairs, [tuple(range(len(sites)))]], leaves)
+    placement = _placement.place_bundles(
+        locations, 2, [pairs, [tuple(range(len(locations)))]], leaves
+    )
     assert {tuple(sorted(r.writers + r.receivers)) for r in placement.routes} == set(pairs)

@@ -6,9 +6,9 @@ from muster.checkpointing._base import CheckpointManagerOptions
 
 
 @dataclasses.dataclass(frozen=True)
-class Ledger:
+class StepView:
     options: CheckpointManagerOptions
-    has_store: bool
+    has_persistent: bool
     local: list[int] = dataclasses.field(default_factory=list)
     persistent: list[int] = dataclasses.field(default_factory=list)
     held: list[int] = dataclasses.field(default_factory=list)  # Also those about to be deleted.
@@ -16,7 +16,7 @@ class Ledger:
     last_due: int | None = None  # The last step that was due for the persistent tier.
     interval: int = 1  # For `max_overhead`.
 
-    def accepting(self, step: int, upload: bool) -> "Ledger":
+    def accepting(self, step: int, upload: bool) -> "StepView":
         return dataclasses.replace(self, accepted=step, last_due=step if upload else self.last_due)
 
     def local_steps(self) -> list[int]:
@@ -39,7 +39,7 @@ class Ledger:
 
     def upload_due(self, step: int) -> bool:
         options = self.options.persistent
-        if self.has_store and options.should_save_fn:
+        if self.has_persistent and options.should_save_fn:
             earlier = self.persistent[-1:] + ([] if self.last_due is None else [self.last_due])
             return bool(options.should_save_fn(step, max(earlier, default=None)))
-        return self.has_store and step % options.save_interval_steps == 0
+        return self.has_persistent and step % options.save_interval_steps == 0
