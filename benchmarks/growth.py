@@ -19,6 +19,7 @@ from benchmarks.systems import open_system
 from muster import barrier
 from muster.checkpointing._base import _records
 from muster.checkpointing._model import _catalog, _layout, _placement
+from muster.checkpointing._model._catalog import Holding, Inventory
 from muster.checkpointing._model._leaves import Spec
 from muster.checkpointing._model._timeline import SaveInfo, Timeline
 from muster.runtime import _jax
@@ -165,7 +166,7 @@ def hosts(_):
             )
             for i, ((grid, _), number) in enumerate(zip(leaves, placement.leaf_maps, strict=True))
         ]
-        layout = _layout.Layout(table, placement.maps, [], [])
+        layout = _layout.Layout(_layout.Table(table, placement.maps, [], []))
         held = collections.defaultdict(list)
         for bundle, route in enumerate(placement.routes[: layout.shared]):
             for process in route.writers + route.receivers:
@@ -179,19 +180,13 @@ def hosts(_):
             for step in (1, 2)
         ]
         inventories = [
-            {
-                "timelines": [timeline._asdict()],
-                "holdings": [
-                    {"save": s._asdict(), "committed": True, "bundles": held[p]} for s in saves
-                ],
-                "damage": [],
-            }
+            Inventory([timeline], [Holding(s, True, held[p]) for s in saves], [])
             for p in range(count)
         ]
         start = time.perf_counter()
         assert _catalog.join_catalog(inventories, None).latest == 2
         sizes = [
-            len(_records.dump_json(layout.table())) + checksums,
+            len(_records.dump_json(layout.table)) + checksums,
             len(_records.dump_json(inventories)),
         ]
         rows.append(

@@ -7,10 +7,12 @@ import pathlib
 import re
 import time
 import weakref
-from typing import Any
+
+import msgspec
 
 from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._local import _slot
+from muster.checkpointing._model import Timeline
 
 LIVE = "muster-live"
 TIMELINE = "timeline.json"
@@ -55,12 +57,17 @@ def has_commits(directory: pathlib.Path, run: str) -> bool:
     return any(p.suffix == ".json" and p.name != TIMELINE for p in run_files(directory, run))
 
 
-def recorded_timeline(directory: pathlib.Path, run: str) -> dict[str, Any]:
-    """A run's newest "timeline" and the path of its "store", as far as the directory tells."""
-    try:
-        return _slot.read_record(run_path(directory, run) / TIMELINE)
-    except CheckpointError:
-        return {}
+class TimelineRecord(msgspec.Struct):
+    """A run's `timeline.json`."""
+
+    timeline: Timeline
+    store: str | None = None  # The path of its persistent directory.
+
+
+def recorded_timeline(directory: pathlib.Path, run: str) -> TimelineRecord | None:
+    with contextlib.suppress(CheckpointError):
+        return _slot.read_record(run_path(directory, run) / TIMELINE, TimelineRecord)
+    return None
 
 
 def remove_run(directory: pathlib.Path, run: str) -> None:

@@ -1,7 +1,6 @@
 """A slot: the files in which one process keeps one save. See docs/format.md."""
 
 import contextlib
-import dataclasses
 import fcntl
 import mmap
 import os
@@ -9,15 +8,19 @@ import pathlib
 import shutil
 import stat
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import SaveInfo, Timeline, UploadMark
+from muster.checkpointing._model import Description, Encoded, SaveInfo, Size, Timeline, UploadMark
 
 State = Literal["json", "pending", "free"]  # The manifest's suffix. A rename changes the state.
 STATES: tuple[State, ...] = ("json", "pending", "free")
 DATA = ("own", "copies")
+
+T = TypeVar("T")
 
 
 def open_private(path: pathlib.Path, flags: int) -> int:
@@ -40,10 +43,10 @@ def open_for_reading(path: pathlib.Path) -> int:
         raise
 
 
-def read_record(path: pathlib.Path) -> dict[str, Any]:
+def read_record(path: pathlib.Path, kind: type[T]) -> T:
     with open(open_for_reading(path), "rb") as file:
         _base.check_record_size(os.fstat(file.fileno()).st_size, str(path))
-        return _base.decode_record(file.read(), str(path))
+        return _base.decode_record(file.read(), str(path), kind)
 
 
 def write_then_rename(data: bytes, scratch: pathlib.Path, path: pathlib.Path) -> None:
@@ -121,51 +124,28 @@ class DataFile:
         self.memory, self._views, self._inode = memoryview(bytearray()), (None, []), None
 
 
-class Extent(NamedTuple):
+class Extent(msgspec.Struct):
     """Where a copy of a bundle lies."""
 
-    file: str
-    offset: int
-    size: int
-    description: dict[str, Any]
+    file: Literal["own", "copies"]
+    offset: Size
+    size: Size
+    description: Description
 
 
-@dataclasses.dataclass
-class Manifest:
+class Manifest(msgspec.Struct):
     save: SaveInfo
     timeline: Timeline
-    metadata: list[Any] | None
-    table: bytes | dict[str, Any]  # As it was written, or as it was read.
+    metadata: Encoded | None
+    table: Any  # JSON bytes if this process made it, else plain values. Few callers need it parsed.
     bundles: dict[int, Extent]
     upload: UploadMark = None
 
-    def encode(self) -> bytes:
-        fields = {
-            "save": self.save._asdict(),
-            "timeline": self.timeline._asdict(),
-            "metadata": self.metadata,
-            "bundles": {bundle: extent._asdict() for bundle, extent in self.bundles.items()},
-            "upload": self.upload,
-        }
-        return _base.encode_record(fields, table=self.encoded_table())
-
-    def encoded_table(self) -> bytes:
-        return self.table if isinstance(self.table, bytes) else _base.dump_json(self.table)
-
-    @classmethod
-    def read(cls, path: pathlib.Path) -> "Manifest":
-        record = read_record(path)
-        with _base.parsing(str(path)):
-            bundles = {
-                int(bundle): Extent(**fields) for bundle, fields in record["bundles"].items()
-            }
-            for extent in bundles.values():
-                if extent.file not in DATA or min(extent.offset, extent.size) < 0:
-                    raise ValueError(f"a bundle lies at {extent[:3]}")
-            save, timeline = SaveInfo.parse(record["save"]), Timeline.parse(record["timeline"])
-            return cls(
-                save, timeline, record["metadata"], record["table"], bundles, record.get("upload")
-            )
+    def encode(self, *names: str) -> bytes:
+        """A record of the table and of the named fields, by default all."""
+        fields = {n: getattr(self, n) for n in names or self.__struct_fields__ if n != "table"}
+        table = self.table if isinstance(self.table, bytes) else _base.dump_json(self.table)
+        return _base.encode_record(fields, table=table)
 
 
 class Slot:
@@ -184,7 +164,7 @@ class Slot:
         state: State = next((s for s in STATES if os.path.lexists(self.path(s))), "json")
         if state != "free":
             try:
-                manifest = Manifest.read(self.path(state))
+                manifest = read_record(self.path(state), Manifest)
             except Damage as error:
                 damage = str(error)
         # In one statement: a slot that had lost only its manifest would be pruned as damaged.

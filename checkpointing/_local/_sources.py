@@ -5,7 +5,9 @@ import fcntl
 import os
 import pathlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from muster.checkpointing import _base, _reading
 from muster.checkpointing._base import Damage, Unreachable
@@ -13,7 +15,16 @@ from muster.checkpointing._local import _slot, _transport
 from muster.checkpointing._local._slot import Extent
 from muster.checkpointing._local._tier import LocalTier
 from muster.checkpointing._local._transport import Reply
-from muster.checkpointing._model import Inventory, Piece
+from muster.checkpointing._model import Description, Header, Inventory, Piece
+
+
+class _Request(msgspec.Struct):
+    """It names a save and a bundle, never a path."""
+
+    ask: Literal["header", "describe", "read"]
+    save: str
+    bundle: int = 0
+    spans: Sequence[tuple[int, int]] = ()
 
 
 def _spans(pieces: Sequence[Piece]) -> list[list[int]]:
@@ -33,17 +44,14 @@ class OwnSlots:
     def __init__(self, slots: LocalTier) -> None:
         self._slots = slots
 
-    def header(self, save: str) -> dict[str, Any]:
-        manifest = self._slots.manifest(save)
-        if isinstance(manifest.table, dict):
-            return {"metadata": manifest.metadata, "table": manifest.table}
-        return _base.decode_record(self._header_record(save), str(self._slots.path))
+    def header(self, save: str) -> Header:
+        manifest, where = self._slots.manifest(save), str(self._slots.path)
+        if isinstance(manifest.table, bytes):
+            return _base.decode_record(manifest.encode("metadata"), where, Header)
+        with _base.parsing(where):
+            return msgspec.convert(manifest, Header, from_attributes=True)
 
-    def _header_record(self, save: str) -> bytes:
-        manifest = self._slots.manifest(save)
-        return _base.encode_record({"metadata": manifest.metadata}, table=manifest.encoded_table())
-
-    def describe(self, save: str, bundle: int) -> dict[str, Any]:
+    def describe(self, save: str, bundle: int) -> Description:
         return self._find(save, bundle)[1].description
 
     def _find(self, save: str, bundle: int) -> tuple[pathlib.Path, Extent]:
@@ -69,18 +77,18 @@ class OwnSlots:
             raise Unreachable(f"{path} cannot be read: {error}") from error
         return str(path)
 
-    def answer(self, request: dict[str, Any]) -> Reply:
-        """Serves a `Peer`. A request names a save and a bundle, never a path."""
-        save = request["save"]
-        if request["ask"] == "header":
-            return Reply(str(self._slots.path), self._header_record(save))
-        path, extent = self._slots.find(save, request["bundle"])
-        if request["ask"] == "describe":
-            return Reply(str(path), _base.encode_record({"description": extent.description}))
-        spans = [(int(offset), int(size)) for offset, size in request["spans"]]
-        if not all(0 <= offset <= offset + size <= extent.size for offset, size in spans):
+    def answer(self, message: dict[str, Any]) -> Reply:
+        """Serves a `Peer`."""
+        request = msgspec.convert(message, _Request)
+        if request.ask == "header":
+            header = self._slots.manifest(request.save).encode("metadata")
+            return Reply(str(self._slots.path), header)
+        path, extent = self._slots.find(request.save, request.bundle)
+        if request.ask == "describe":
+            return Reply(str(path), _base.encode_record(extent.description))
+        if not all(0 <= start <= start + size <= extent.size for start, size in request.spans):
             raise ValueError("the request reaches outside the bundle")
-        absolute = tuple((extent.offset + offset, size) for offset, size in spans)
+        absolute = tuple((extent.offset + start, size) for start, size in request.spans)
         return Reply(str(path), descriptor=_slot.open_for_reading(path), spans=absolute)
 
 
@@ -116,28 +124,24 @@ class Peer:
     def __init__(self, client: _transport.Client, tier: str) -> None:
         self.client, self.tier = client, tier
 
-    def header(self, save: str) -> dict[str, Any]:
-        return self.client.fetch({"ask": "header", "save": save})
+    def header(self, save: str) -> Header:
+        return self.client.fetch(_Request("header", save), Header)
 
-    def describe(self, save: str, bundle: int) -> dict[str, Any]:
-        record = self.client.fetch({"ask": "describe", "save": save, "bundle": bundle})
-        return dict(record["description"])
+    def describe(self, save: str, bundle: int) -> Description:
+        return self.client.fetch(_Request("describe", save, bundle), Description)
 
     def read(
         self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
     ) -> str:
-        spans = [span[:2] for span in _spans(pieces)]
-        request = {"ask": "read", "save": save, "bundle": bundle, "spans": spans}
-        return self.client.stream(request, buffers)
+        spans = [(offset, size) for offset, size, _ in _spans(pieces)]
+        return self.client.stream(_Request("read", save, bundle, spans), buffers)
 
 
 def drop_damaged(slots: LocalTier, inventory: Inventory) -> list[str]:
     """Takes the bundles with a wrong checksum out of `inventory`, and returns the problems."""
     problems = set()
-    for holding in inventory["holdings"]:
-        findings = _reading.audit(
-            OwnSlots(slots), holding["save"]["id"], holding["bundles"], lambda _: None
-        )
-        holding["bundles"] = sorted(set(holding["bundles"]) - {f.bundle for f in findings})
+    for holding in inventory.holdings:
+        findings = _reading.audit(OwnSlots(slots), holding.save.id, holding.bundles, lambda _: None)
+        holding.bundles = sorted(set(holding.bundles) - {f.bundle for f in findings})
         problems |= {finding.problem for finding in findings}
     return sorted(problems)

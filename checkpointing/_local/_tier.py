@@ -53,22 +53,18 @@ class LocalTier:
                 faults = {b: slot.shortfall(extent) for b, extent in manifest.bundles.items()}
                 self.problems += dict.fromkeys(filter(None, faults.values()))
                 whole = [bundle for bundle, fault in faults.items() if not fault]
-                save, committed = manifest.save._asdict(), slot.state == "json"
-                holdings.append(
-                    Holding(save=save, committed=committed, bundles=whole, upload=manifest.upload)
-                )
+                committed = slot.state == "json"
+                holdings.append(Holding(manifest.save, committed, whole, manifest.upload))
                 timelines.append(manifest.timeline)
         self.problems += damage
-        distinct = {timeline.id: timeline._asdict() for timeline in timelines}
-        return Inventory(timelines=list(distinct.values()), holdings=holdings, damage=damage)
+        return Inventory(list({t.id: t for t in timelines}.values()), holdings, damage)
 
     def _recorded_timeline(self) -> list[Timeline]:
         path = self.path / _directory.TIMELINE
         if not path.exists():
             return []
         try:
-            with _base.parsing(str(path)):
-                return [Timeline.parse(_slot.read_record(path)["timeline"])]
+            return [_slot.read_record(path, _directory.TimelineRecord).timeline]
         except Damage as error:  # The manifests repeat it.
             self.problems.append(str(error))
             return []
@@ -76,7 +72,7 @@ class LocalTier:
     def record(self, timeline: Timeline, persistent: str | None, is_new: bool) -> None:
         path = self.path / _directory.TIMELINE
         if self._position == 0 and (is_new or not path.exists()):
-            data = _base.encode_record({"timeline": timeline._asdict(), "store": persistent})
+            data = _base.encode_record(_directory.TimelineRecord(timeline, persistent))
             _slot.write_then_rename(data, path.with_name(f"{path.name}.new"), path)
 
     def confirm(self, committed: Collection[str]) -> None:

@@ -16,7 +16,9 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base
@@ -33,6 +35,16 @@ _ATTEMPTS = 3
 _BROKEN = (OSError, EOFError, ValueError, RecursionError)  # What ends a served connection.
 
 Address = tuple[str, int]
+T = TypeVar("T")
+
+
+class _Preamble(msgspec.Struct):
+    """The message that opens a reply."""
+
+    text: str  # The name of what follows, or the error.
+    size: int = 0
+    failed: bool = False
+    damage: bool = False  # Whether the error proves the data absent or wrong.
 
 
 class Reply(NamedTuple):
@@ -77,7 +89,7 @@ def _receive(connection: socket.socket, size: int) -> bytes:
     return bytes(data)
 
 
-def _send_message(connection: socket.socket, message: dict[str, Any], data: bytes = b"") -> None:
+def _send_message(connection: socket.socket, message: Any, data: bytes = b"") -> None:
     encoded = _base.dump_json(message)
     connection.sendall(struct.pack(">I", len(encoded)) + encoded + data)
 
@@ -223,12 +235,11 @@ class Server:
         try:
             name, data, descriptor, spans = self._answer(request)
         except Exception as error:
-            proven = isinstance(error, Damage)
-            _send_message(connection, {"error": str(error)[:2000], "damage": proven})
-            return
+            failure = _Preamble(str(error)[:2000], failed=True, damage=isinstance(error, Damage))
+            return _send_message(connection, failure)
         try:
             size = len(data) + sum(count for _, count in spans)
-            _send_message(connection, {"name": name, "size": size}, data)
+            _send_message(connection, _Preamble(name, size), data)
             for offset, count in spans:
                 while count and descriptor is not None:
                     if not (sent := os.sendfile(connection.fileno(), descriptor, offset, count)):
@@ -262,7 +273,7 @@ class Client:
         self._idle: list[socket.socket] = []
         self._busy: set[socket.socket] = set()
 
-    def fetch(self, request: dict[str, Any]) -> dict[str, Any]:
+    def fetch(self, request: Any, kind: type[T]) -> T:
         """Asks for a record."""
         record = bytearray()
 
@@ -274,9 +285,9 @@ class Client:
             return [memoryview(record)]
 
         name = self._request(request, buffers)
-        return _base.decode_record(bytes(record), name)
+        return _base.decode_record(bytes(record), name, kind)
 
-    def stream(self, request: dict[str, Any], buffers: list[memoryview]) -> str:
+    def stream(self, request: Any, buffers: list[memoryview]) -> str:
         """Asks for as many bytes as `buffers` hold, and returns the name of their file."""
 
         def checked(size: int) -> list[memoryview]:
@@ -286,24 +297,24 @@ class Client:
 
         return self._request(request, checked)
 
-    def _request(self, request: dict[str, Any], buffers: Callable[[int], list[memoryview]]) -> str:
+    def _request(self, request: Any, buffers: Callable[[int], list[memoryview]]) -> str:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 with self._connection() as connection:
                     _send_message(connection, request)
-                    reply = _receive_message(connection)
-                    if "error" not in reply:
-                        _receive_into(connection, buffers(reply["size"]))
+                    reply = msgspec.convert(_receive_message(connection), _Preamble)
+                    if not reply.failed:
+                        _receive_into(connection, buffers(reply.size))
                 break
             except (BlockingIOError, TimeoutError):
                 raise Unreachable(f"{self._who} sent nothing for {self._stall:g} s") from None
-            except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
+            except (OSError, EOFError, ValueError) as error:
                 # A kept connection may have gone stale, or a crowd may have pushed ours out.
                 if attempt == _ATTEMPTS:
                     raise Unreachable(f"{self._who} failed: {describe_error(error)}") from error
-        if "error" in reply:
-            raise (Damage if reply["damage"] else Unreachable)(f"{reply['error']}, on {self._who}")
-        return f"{reply['name']}, on {self._who},"
+        if reply.failed:
+            raise (Damage if reply.damage else Unreachable)(f"{reply.text}, on {self._who}")
+        return f"{reply.text}, on {self._who},"
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[socket.socket]:

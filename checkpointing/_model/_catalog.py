@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
+
+import msgspec
 
 from muster.checkpointing._model._timeline import SaveInfo, Timeline
 
@@ -11,31 +13,26 @@ from muster.checkpointing._model._timeline import SaveInfo, Timeline
 UploadMark = Literal["keep", "due", None]
 
 
-class Holding(TypedDict):
-    save: dict[str, Any]
+class Holding(msgspec.Struct):
+    save: SaveInfo
     committed: bool
     bundles: list[int]
-    upload: UploadMark
+    upload: UploadMark = None
 
 
-class Inventory(TypedDict):
+class Inventory(msgspec.Struct):
     """What one process has in its slots."""
 
-    timelines: list[dict[str, Any]]
+    timelines: list[Timeline]
     holdings: list[Holding]
     damage: list[str]
 
 
-class Stored(TypedDict):
-    save: dict[str, Any]
-    name: str
-
-
-class Listing(TypedDict):
+class Listing(msgspec.Struct):
     """What the persistent tier has."""
 
-    timeline: dict[str, Any]
-    steps: list[Stored]
+    timeline: Timeline
+    steps: dict[str, SaveInfo]  # By the name of the directory.
     damage: list[str]
 
 
@@ -87,27 +84,21 @@ class Catalog:
 
 def join_catalog(inventories: Sequence[Inventory], listing: Listing | None) -> Catalog:
     entries: dict[str, Entry] = {}
-
-    def entry_for(fields: dict[str, Any]) -> Entry:
-        if fields["id"] not in entries:
-            entries[fields["id"]] = Entry(SaveInfo.parse(fields))
-        return entries[fields["id"]]
-
     for process, inventory in enumerate(inventories):
-        for holding in inventory["holdings"]:
-            entry = entry_for(holding["save"])
-            entry.committed |= holding["committed"]
+        for holding in inventory.holdings:
+            entry = entries.setdefault(holding.save.id, Entry(holding.save))
+            entry.committed |= holding.committed
             if entry.upload != "keep":
-                entry.upload = holding.get("upload") or entry.upload
-            for bundle in holding["bundles"]:
+                entry.upload = holding.upload or entry.upload
+            for bundle in holding.bundles:
                 entry.holders.setdefault(bundle, []).append(process)
-    for stored in listing["steps"] if listing else []:
-        entry = entry_for(stored["save"])
-        entry.committed, entry.stored = True, stored["name"]
+    for name, save in listing.steps.items() if listing else []:
+        entry = entries.setdefault(save.id, Entry(save))
+        entry.committed, entry.stored = True, name
 
     known = list(entries.values())
-    damage = [message for inventory in inventories for message in inventory["damage"]]
-    damage += listing["damage"] if listing else []
+    damage = [text for inventory in inventories for text in inventory.damage]
+    damage += listing.damage if listing else []
     timeline = _newest_timeline(inventories, listing, known)
     if timeline is None:
         return Catalog(None, known, [], damage)
@@ -119,10 +110,10 @@ def join_catalog(inventories: Sequence[Inventory], listing: Listing | None) -> C
 def _newest_timeline(
     inventories: Sequence[Inventory], listing: Listing | None, known: list[Entry]
 ) -> Timeline | None:
-    records = [fields for inventory in inventories for fields in inventory["timelines"]]
-    stored = listing and listing["timeline"]
-    distinct = {fields["id"]: fields for fields in [*records, *filter(None, [stored])]}
-    witnesses = collections.Counter(fields["id"] for fields in records)
+    records = [timeline for inventory in inventories for timeline in inventory.timelines]
+    stored = listing.timeline if listing else None
+    timelines = {t.id: t for t in [*records, stored] if t}.values()
+    witnesses = collections.Counter(timeline.id for timeline in records)
     steps = collections.defaultdict(list)
     for entry in known:
         if entry.committed:
@@ -130,11 +121,15 @@ def _newest_timeline(
 
     def rank(timeline: Timeline) -> tuple[Any, ...]:
         name = timeline.id
-        in_store = bool(stored and stored["id"] == name)
-        return timeline.number, in_store, witnesses[name], max(steps.get(name, [-1])), name
+        return (
+            timeline.number,
+            timeline is stored,
+            witnesses[name],
+            max(steps.get(name, [-1])),
+            name,
+        )
 
-    timelines = [*map(Timeline.parse, distinct.values())]
-    proven = [t for t in timelines if t.id in steps or (stored and stored["id"] == t.id)]
+    proven = [t for t in timelines if t.id in steps or t is stored]
     best = max(proven, key=rank, default=None)
     if stored:  # A job that the store has refused leaves its timeline on its hosts all the same.
         return best

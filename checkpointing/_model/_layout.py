@@ -11,11 +11,13 @@ import contextlib
 import functools
 import itertools
 import mmap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Required, TypedDict
 
+import msgspec
 import numpy as np
 
-from muster.checkpointing._model._leaves import Path, Shape, Spec, dtype_from
+from muster.checkpointing._model._leaves import Encoded, Path, Shape, Spec, dtype_from
+from muster.checkpointing._model._shardings import ShardingRecord
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -29,6 +31,34 @@ class Leaf(NamedTuple):
     spec: Spec | None = None  # None for a host-local leaf.
     shard: Shape = ()
     map: int | None = None  # None if it has no elements.
+
+
+class Table(msgspec.Struct):
+    leaves: list[Leaf]
+    maps: list[list[int]]
+    shardings: list[ShardingRecord]
+    empties: list[tuple[Path, str]]  # The nodes without leaves, such as None, which Orbax lists.
+
+    def __post_init__(self) -> None:
+        for name in {leaf.spec.dtype for leaf in self.leaves if leaf.spec}:
+            dtype_from(name)  # Raises for an unknown one.
+
+
+class Header(msgspec.Struct):
+    """What all the bundles of a save have in common."""
+
+    table: Table
+    metadata: Encoded | None
+
+
+class Description(TypedDict, total=False):
+    """Of a bundle. A shared one has only the checksums."""
+
+    checksums: Required[str]
+    specs: list[Spec]
+    shardings: list[ShardingRecord]
+    values: list[Encoded | None]
+    process_state: Encoded | None
 
 
 class Piece(NamedTuple):
@@ -161,15 +191,11 @@ def bundle_size(pieces: list[Piece]) -> int:
 
 
 class Layout:
-    def __init__(
-        self,
-        leaves: list[Leaf],
-        maps: list[list[int]],
-        shardings: list[Any],
-        empties: list[tuple[Path, str]],
-    ) -> None:
-        """`empties` are the nodes without leaves, such as None, which Orbax wants to know."""
-        self.leaves, self.maps, self.shardings, self.empties = leaves, maps, shardings, empties
+    """A table, indexed by bundle."""
+
+    def __init__(self, table: Table) -> None:
+        leaves, maps = table.leaves, table.maps
+        self.table, self.leaves, self.maps = table, leaves, maps
         self.shared = 1 + max(map(max, maps), default=-1)
         self.private_leaves = [i for i, leaf in enumerate(leaves) if leaf.spec is None]
         self._users = collections.defaultdict(list)
@@ -180,18 +206,6 @@ class Layout:
             for cell, bundle in enumerate(bundles):
                 self._cells[bundle].append((number, cell))
         self._cache: dict[int, list[Piece]] = {}
-
-    def table(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("leaves", "maps", "shardings", "empties")}
-
-    @classmethod
-    def parse(cls, table: dict[str, Any]) -> "Layout":
-        leaves = [
-            Leaf(tuple(path), spec and Spec.parse(spec), tuple(shard), number)
-            for path, spec, shard, number in table["leaves"]
-        ]
-        empties = [(tuple(path), kind) for path, kind in table["empties"]]
-        return cls(leaves, table["maps"], table["shardings"], empties)
 
     def bundle_of(self, leaf: Leaf, shard: Box) -> int:
         assert leaf.spec is not None and leaf.map is not None
@@ -215,12 +229,12 @@ class Layout:
             [(i, whole_box(s.shape), s) for i, s in zip(self.private_leaves, specs, strict=True)]
         )
 
-    def pieces(self, bundle: int, description: dict[str, Any]) -> list[Piece]:
+    def pieces(self, bundle: int, description: Description) -> list[Piece]:
         if bundle < self.shared:
             return self.shared_pieces(bundle)
-        return self.private_pieces([*map(Spec.parse, description["specs"])])
+        return self.private_pieces(description["specs"])
 
-    def private_values(self, description: dict[str, Any]) -> dict[int, tuple[Spec, Any]]:
-        """Each host-local leaf's spec in a private bundle, and a Python leaf's encoded value."""
-        entries = zip(self.private_leaves, description["specs"], description["values"], strict=True)
-        return {i: (Spec.parse(spec), value) for i, spec, value in entries}
+    def private_values(self, description: Description) -> dict[int, tuple[Spec, Encoded | None]]:
+        """Each leaf's spec in a private bundle, and a Python leaf's value."""
+        pairs = zip(description["specs"], description["values"], strict=True)
+        return dict(zip(self.private_leaves, pairs, strict=True))

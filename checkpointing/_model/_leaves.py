@@ -6,9 +6,10 @@ import json
 import math
 import struct
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
+import msgspec
 import numpy as np
 
 from muster.barrier import _internal as _barrier
@@ -20,7 +21,9 @@ LARGEST_PROCESS_STATE = 16 << 20
 LARGEST_METADATA = 1 << 20
 
 Path = tuple[str | int, ...]
-Shape = tuple[int, ...]
+Size = Annotated[int, msgspec.Meta(ge=0)]
+Shape = tuple[Size, ...]
+Encoded = list[Any]  # A Python value as [type, text].
 
 dtype_from = functools.lru_cache(maxsize=256)(_barrier.dtype_from)
 dtype_name = functools.lru_cache(maxsize=256)(_barrier.dtype_name)
@@ -36,11 +39,6 @@ class Spec(NamedTuple):
     weak: bool = False
     sharding: int | None = None  # An index into the list of shardings beside it.
 
-    @classmethod
-    def parse(cls, fields: list[Any]) -> "Spec":
-        kind, dtype, shape, key_impl, weak, sharding = fields
-        return _checked_spec(kind, dtype, tuple(shape), key_impl, weak, sharding)
-
     def nbytes(self, shape: Shape) -> int:
         return 0 if self.kind == "python" else math.prod(shape) * dtype_from(self.dtype).itemsize
 
@@ -50,15 +48,6 @@ class Spec(NamedTuple):
         if self.key_impl:
             return f"key<{self.key_impl}>{list(self.shape[:-1])}"
         return f"{self.dtype}{list(self.shape)}"
-
-
-@functools.lru_cache(maxsize=4096)
-def _checked_spec(*fields: Any) -> Spec:
-    spec = Spec(*fields)
-    if not all(type(size) is int and size >= 0 for size in spec.shape):
-        raise ValueError(f"a shape is {spec.shape}")
-    spec.nbytes(spec.shape)  # Raises for an unknown dtype.
-    return spec
 
 
 class SavedLeaf(NamedTuple):
@@ -169,15 +158,15 @@ _DECODERS = {kind.__name__: decode for kind, (_, decode) in PYTHON_TYPES.items()
 _DECODERS["json"] = json.loads
 
 
-def encode_value(value: Any) -> list[Any]:
+def encode_value(value: Any) -> Encoded:
     return [type(value).__name__, PYTHON_TYPES[type(value)][0](value)]
 
 
-def decode_value(encoded: list[Any] | None) -> Any:
+def decode_value(encoded: Encoded | None) -> Any:
     return None if encoded is None else _DECODERS[encoded[0]](encoded[1])
 
 
-def encode_extra(what: str, value: Any, limit: int) -> list[Any] | None:
+def encode_extra(what: str, value: Any, limit: int) -> Encoded | None:
     """Takes a copy of `process_state` or `custom_metadata`."""
     if value is None:
         return None

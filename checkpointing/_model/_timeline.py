@@ -2,7 +2,9 @@
 
 import secrets
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Self
+
+import msgspec
 
 FOREIGN = ""  # The timeline of a step that Orbax wrote.
 
@@ -11,7 +13,7 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-class SaveInfo(NamedTuple):
+class SaveInfo(msgspec.Struct, frozen=True):
     """What identifies one save. Two saves of the same step have different ids."""
 
     id: str
@@ -25,15 +27,8 @@ class SaveInfo(NamedTuple):
     def bundles(self) -> range:
         return range(self.shared + self.processes * self.private)
 
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Self:
-        save = cls(**fields)
-        if [*map(type, save)] != [str, str, int, int, int, bool]:
-            raise TypeError(f"the save is {save}")
-        return save
 
-
-class Timeline(NamedTuple):
+class Timeline(msgspec.Struct, frozen=True):
     """A stretch of a run's history, from one restore to the next."""
 
     number: int
@@ -44,11 +39,6 @@ class Timeline(NamedTuple):
     @classmethod
     def first(cls) -> Self:
         return cls(0, new_id(), {}, [])
-
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Self:
-        ancestors = {str(name): int(step) for name, step in fields["ancestors"].items()}
-        return cls(int(fields["number"]), str(fields["id"]), ancestors, list(fields["dropped"]))
 
     def counts(self, save: SaveInfo) -> bool:
         if save.timeline == FOREIGN:

@@ -31,7 +31,7 @@ class Run:
         listing, displaced, self.strangers = (
             _list(self.persistent) if self.persistent else (None, [], set())
         )
-        self.problems = list(listing["damage"]) if listing else []
+        self.problems = list(listing.damage) if listing else []
         inventories = []
         for host in self.hosts:
             inventory, lasting = host.scan(), list(host.problems)

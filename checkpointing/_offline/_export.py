@@ -53,7 +53,7 @@ def to_orbax(reader: Reader, timeline: Timeline, destination: str, progress: Pro
     try:
         for bundle in save.bundles:
             writer.write(0, bundle, progress)
-        writer.finish(_persistent.summary("", save, timeline), "cpu:0", portable=True)
+        writer.finish(_persistent.Summary("", save, timeline), "cpu:0", portable=True)
         store.write(f"{place}/{COMMIT}", _persistent.marker("Committed", ""))
     except BaseException:
         store.delete(place)

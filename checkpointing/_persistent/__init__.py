@@ -16,10 +16,9 @@ from muster.checkpointing._persistent._steps import (
     inspect_step,
     marker,
 )
-from muster.checkpointing._persistent._stored_step import StepWriter, UploadPlace
+from muster.checkpointing._persistent._stored_step import StepWriter, Summary, UploadPlace
 from muster.checkpointing._persistent._tier import (
     PersistentTier,
     listing_of,
-    summary,
     timeline_after_copied_steps,
 )

@@ -24,7 +24,7 @@ from muster.checkpointing._persistent._steps import STARTED, Step
 from muster.checkpointing._persistent._store import ABSENT, Store
 from muster.checkpointing._persistent._stored_step import UploadPlace
 
-Stamps = dict[str, Any]  # By path within a step, as `Store.store` lists them.
+Stamps = dict[str, Any]  # By path within a step, as `Store.files` lists them.
 
 
 class BucketOwner(Owner):

@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from muster.checkpointing import _model
 from muster.checkpointing._base import Conflict, Permanent, Unreachable
 from muster.checkpointing._model import Timeline
@@ -75,7 +77,7 @@ class Owner(abc.ABC):
             record = self.check()
             if self._lock():
                 record = self.check()
-            wanted = record._replace(owner=self.id, timeline=timeline or record.timeline)
+            wanted = replace(record, owner=self.id, timeline=timeline or record.timeline)
             self._seen, self._saving, self._claimed = record, True, True
             if wanted != record:
                 self._write(wanted)

@@ -1,7 +1,8 @@
 """`muster-run.json`: the run in a persistent directory, its newest timeline, and its owner."""
 
-import re
-from typing import NamedTuple
+from typing import Annotated
+
+import msgspec
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import CheckpointError, Damage
@@ -11,28 +12,25 @@ from muster.checkpointing._persistent._store import ABSENT, Store
 RUN_RECORD = "muster-run.json"
 
 
-class RunRecord(NamedTuple):
-    run: str
+class RunRecord(msgspec.Struct, frozen=True):
+    run: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     timeline: Timeline
     owner: str | None = None
-    version: bytes = ABSENT  # Of the file as it was read, for a conditional write.
+    version: bytes = ABSENT  # Not stored: the file's as it was read, for a conditional write.
 
     def encode(self) -> bytes:
-        fields = {"run": self.run, "timeline": self.timeline._asdict(), "owner": self.owner}
-        return _base.encode_record(fields)
+        return _base.encode_record(
+            {"run": self.run, "timeline": self.timeline, "owner": self.owner}
+        )
 
 
 def read(store: Store) -> RunRecord | None:
-    where, (data, version) = store.url(RUN_RECORD), store.read_with_version(RUN_RECORD)
+    data, version = store.read_with_version(RUN_RECORD)
     if data is None:
         return None
     try:
-        with _base.parsing(where):
-            record = _base.decode_record(data, where)
-            if not re.fullmatch(r"[0-9a-f]{16}", record["run"]):
-                raise ValueError("the run's id")
-            timeline = Timeline.parse(record["timeline"])
-            return RunRecord(record["run"], timeline, record.get("owner"), version)
+        record = _base.decode_record(data, store.url(RUN_RECORD), RunRecord)
+        return msgspec.structs.replace(record, version=version)
     except Damage as error:
         raise CheckpointError(
             f"{error}, so it is unknown which steps a rollback has abandoned. Delete the file "

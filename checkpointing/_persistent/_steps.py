@@ -17,6 +17,7 @@ from muster.checkpointing._persistent._orbax_metadata import (
     TREE_METADATA,
 )
 from muster.checkpointing._persistent._store import Store
+from muster.checkpointing._persistent._stored_step import SUMMARY, Summary
 
 ASIDE = "muster-abandoned"  # Holds the steps that a later save of the same number has displaced.
 STARTED = f"{OWN_ITEM}/started"  # In an object store, names the upload that may commit the step.
@@ -74,17 +75,15 @@ def _is_committed(store: Store, name: str) -> bool:
         return True
     # A replaced job's commit file can arrive after its successor has cancelled the upload.
     if (started := store.read(f"{name}/{STARTED}")) is None:
-        return store.read(f"{name}/{_stored_step.SUMMARY}") is not None
+        return store.read(f"{name}/{SUMMARY}") is not None
     return upload_in(started) == upload
 
 
 def _inspect_own(store: Store, name: str, number: int) -> Step:
-    with _base.parsing(store.url(name)):
-        record = _stored_step.read_record(store, f"{name}/{_stored_step.SUMMARY}")
-        save, timeline = SaveInfo.parse(record["save"]), Timeline.parse(record["timeline"])
-        if save.step != number:
-            raise Damage(f"{store.url(name)} holds step {save.step}")
-        return Step(name, number, save, record["run"], timeline)
+    summary = _stored_step.read_record(store, f"{name}/{SUMMARY}", Summary)
+    if summary.save.step != number:
+        raise Damage(f"{store.url(name)} holds step {summary.save.step}")
+    return Step(name, number, summary.save, summary.run, summary.timeline)
 
 
 def _inspect_foreign(store: Store, name: str, number: int) -> Step:

@@ -22,8 +22,8 @@ from muster.checkpointing._base import CheckpointError, Conflict, Damage, Unreac
 ABSENT: bytes = ts.KvStore.open("memory://").result().read("absent").result().stamp.generation
 
 _DRIVERS = {"gs": "gcs", "s3": "s3"}
-# What tensorstore says when it has reached the data, and found it absent or undecodable. It has
-# only ValueError, and gives a bad request the same code as bad data.
+# What tensorstore says when it has reached the data, and found it absent or undecodable. It raises
+# only ValueError, and gives a bad request the same code as bad data. A test pins these texts.
 _PROVEN = re.compile(r"^(NOT_FOUND|DATA_LOSS|OUT_OF_RANGE)|Error decoding|(?i:zstd)|; at byte \d")
 _SYSTEM_ERROR = re.compile(r"os_error_code='(?!2')")  # Any but ENOENT.
 _ANNOTATIONS = re.compile(r" \[[a-z_ ]+=.*", re.DOTALL)

@@ -8,13 +8,14 @@ import functools
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import CheckpointError, Damage
-from muster.checkpointing._model import Layout, Piece, Spec
+from muster.checkpointing._model import Description, Header, Layout, Piece, SaveInfo, Spec, Timeline
 from muster.checkpointing._persistent import _orbax_item, _orbax_metadata
 from muster.checkpointing._persistent._orbax_item import Array, Item, Storage
 from muster.checkpointing._persistent._orbax_metadata import OWN_ITEM, Node
@@ -27,12 +28,31 @@ _BATCH_BYTES = 32 << 20
 _SUB_BYTE_MASKS = {"int4": 0x0F, "int2": 0x03}
 
 
-def read_record(store: Store, path: str) -> dict[str, Any]:
+T = TypeVar("T")
+
+
+class Summary(msgspec.Struct):
+    run: str
+    save: SaveInfo
+    timeline: Timeline
+
+
+class _StepHeader(Header):
+    save: str
+    item: Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*\Z")]  # It lies within the step.
+
+
+class _BundleRecord(msgspec.Struct):
+    save: str
+    description: Description
+
+
+def read_record(store: Store, path: str, kind: type[T]) -> T:
     data = store.read(path)
     if data is None:
         raise Damage(f"{store.url(path)} is missing")
     _base.check_record_size(len(data), store.url(path))
-    return _base.decode_record(data, store.url(path))
+    return _base.decode_record(data, store.url(path), kind)
 
 
 def _array(path: _model.Path, spec: Spec, shard: _model.Shape) -> Array | None:
@@ -58,14 +78,7 @@ def is_own_file(path: str, item: str) -> bool:
 
 
 def item_of(store: Store, step: str) -> str:
-    with _base.parsing(store.url(f"{step}/{_HEADER}")):
-        return _item_in(read_record(store, f"{step}/{_HEADER}"))
-
-
-def _item_in(header: dict[str, Any]) -> str:
-    if "/" in header["item"] or header["item"].startswith("."):
-        raise ValueError("its item lies outside the step")
-    return str(header["item"])
+    return read_record(store, f"{step}/{_HEADER}", _StepHeader).item
 
 
 class UploadPlace(NamedTuple):
@@ -91,7 +104,8 @@ class StepWriter:
         bits = f"{int(self._upload, 16):b}" if self._upload else ""
         self._store.write(path, data + bits.replace("0", " ").replace("1", "\t").encode(), ABSENT)
 
-    def _create_record(self, path: str, fields: dict[str, Any]) -> None:
+    def _create_record(self, path: str, record: msgspec.Struct) -> None:
+        fields = msgspec.structs.asdict(record)
         unique = {"upload": self._upload} if self._upload else {}
         self._store.write(f"{self._step}/{path}", _base.encode_record(fields | unique), ABSENT)
 
@@ -116,10 +130,10 @@ class StepWriter:
                     parts.append((array, piece.box, piece.view(buffer)))
             self._item.write(process, parts, self._storage)
             progress(sum(piece.nbytes for piece in batch))
-        record = {"save": reader.save.id, "description": reader.describe(bundle)}
+        record = _BundleRecord(reader.save.id, reader.describe(bundle))
         self._create_record(f"{OWN_ITEM}/bundle-{bundle}.json", record)
 
-    def finish(self, summary: dict[str, Any], device: str, portable: bool = False) -> None:
+    def finish(self, summary: Summary, device: str, portable: bool = False) -> None:
         """Joins what all have written. A `portable` step names no mesh, so it opens anywhere."""
         reader, store = self._reader, self._store
         written = store.files(f"{self._step}/{OWN_ITEM}")
@@ -135,12 +149,13 @@ class StepWriter:
         files = _orbax_metadata.item_files(nodes, self._storage, device)
         for name, content in files.items():
             self._create(f"{self._item.path}/{name}", json.dumps(content).encode())
-        header = {name: reader.header[name] for name in ("table", "metadata")}
-        header |= {"save": reader.save.id, "item": self._item_name}
+        header = _StepHeader(
+            reader.header.table, reader.header.metadata, reader.save.id, self._item_name
+        )
         self._create_record(_HEADER, header)
         self._create_record(SUMMARY, summary)
         metadata = _orbax_metadata.step_metadata(
-            self._item_name, _model.decode_value(header["metadata"])
+            self._item_name, _model.decode_value(header.metadata)
         )
         self._create(f"{self._step}/{_orbax_metadata.STEP_METADATA}", json.dumps(metadata).encode())
         for directory in (self._item.path, f"{self._step}/{OWN_ITEM}"):
@@ -153,7 +168,7 @@ class StepWriter:
             if layout.private_leaves
             else {}
         )
-        nodes = [Node(path, kind) for path, kind in layout.empties]
+        nodes = [Node(path, kind) for path, kind in layout.table.empties]
         scalars: list[tuple[Array, _model.Box, Any]] = []
         for i, leaf in enumerate(layout.leaves):
             spec, encoded = (leaf.spec, None) if leaf.spec else own[i]
@@ -169,7 +184,7 @@ class StepWriter:
             ):
                 on_devices = spec.key_impl or (spec.kind == "jax" and not portable)
                 named = leaf.spec and spec.sharding is not None and not portable
-                sharding = layout.shardings[spec.sharding or 0] if named else None
+                sharding = layout.table.shardings[spec.sharding or 0] if named else None
                 kind = "jax.Array" if on_devices else "np.ndarray"
                 nodes.append(Node(leaf.path, kind, found, None, spec.key_impl, sharding))
             else:  # Orbax has no type for it. Muster finds it in the private bundle.
@@ -185,24 +200,25 @@ class StoredStep:
     def __init__(self, store: Store, step: str) -> None:
         self._store, self._step = store, step
 
-    def _record(self, path: str, save: str) -> dict[str, Any]:
-        record = read_record(self._store, f"{self._step}/{path}")
-        if record.get("save") != save:
-            raise Damage(f"{self._store.url(f'{self._step}/{path}')} belongs to another save")
-        return record
+    def _check(self, path: str, found: str, save: str) -> None:
+        if found != save:
+            raise Damage(f"{self._store.url(path)} belongs to another save")
 
-    def header(self, save: str) -> dict[str, Any]:
-        return self._record(_HEADER, save)
+    def header(self, save: str) -> _StepHeader:
+        header = read_record(self._store, path := f"{self._step}/{_HEADER}", _StepHeader)
+        self._check(path, header.save, save)
+        return header
 
     @functools.cached_property
     def _contents(self) -> tuple[Layout, Item]:
-        header = read_record(self._store, f"{self._step}/{_HEADER}")
-        with _base.parsing(self._store.url(f"{self._step}/{_HEADER}")):
-            item = Item(self._store, f"{self._step}/{_item_in(header)}")
-            return Layout.parse(header["table"]), item
+        header = read_record(self._store, f"{self._step}/{_HEADER}", _StepHeader)
+        return Layout(header.table), Item(self._store, f"{self._step}/{header.item}")
 
-    def describe(self, save: str, bundle: int) -> dict[str, Any]:
-        return dict(self._record(f"{OWN_ITEM}/bundle-{bundle}.json", save)["description"])
+    def describe(self, save: str, bundle: int) -> Description:
+        path = f"{self._step}/{OWN_ITEM}/bundle-{bundle}.json"
+        record = read_record(self._store, path, _BundleRecord)
+        self._check(path, record.save, save)
+        return record.description
 
     def read(
         self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]

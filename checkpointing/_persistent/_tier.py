@@ -9,14 +9,14 @@ from absl import logging
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import CheckpointError, Permanent, PersistentCheckpointOptions
-from muster.checkpointing._model import Listing, SaveInfo, Stored, Timeline, retained
+from muster.checkpointing._model import Listing, SaveInfo, Timeline, retained
 from muster.checkpointing._persistent import _owner, _run_record, _steps, _store
 from muster.checkpointing._persistent._bucket_owner import BucketOwner
 from muster.checkpointing._persistent._directory_owner import DirectoryOwner
 from muster.checkpointing._persistent._orbax_metadata import STEP_METADATA
 from muster.checkpointing._persistent._run_record import RunRecord
 from muster.checkpointing._persistent._steps import Step
-from muster.checkpointing._persistent._stored_step import StoredStep, UploadPlace
+from muster.checkpointing._persistent._stored_step import StoredStep, Summary, UploadPlace
 from muster.runtime._internal import printable
 
 
@@ -169,8 +169,8 @@ class PersistentTier:
             self._finished.pop(self.name(save.step), None)
             return self._owner.stage(self.name(save.step), save.step)
 
-    def summary(self, save: SaveInfo) -> dict[str, object]:
-        return summary(self._run, save, self._owner.check().timeline)
+    def summary(self, save: SaveInfo) -> Summary:
+        return Summary(self._run, save, self._owner.check().timeline)
 
     def publish(self, place: UploadPlace | None, save: SaveInfo) -> list[int]:
         """Makes an upload the step, applies retention, and returns the steps that count."""
@@ -198,10 +198,6 @@ class PersistentTier:
             return kept
 
 
-def summary(run: str, save: SaveInfo, timeline: Timeline) -> dict[str, object]:
-    return {"run": run, "save": save._asdict(), "timeline": timeline._asdict()}
-
-
 def timeline_after_copied_steps(steps: list[Step]) -> Timeline:
     """A first timeline that goes on from steps which were copied into a directory."""
     saves = [step.save for step in steps if step.save]
@@ -213,8 +209,5 @@ def timeline_after_copied_steps(steps: list[Step]) -> Timeline:
 
 
 def listing_of(steps: list[Step], timeline: Timeline) -> Listing:
-    return Listing(
-        timeline=timeline._asdict(),
-        steps=[Stored(save=step.save._asdict(), name=step.name) for step in steps if step.save],
-        damage=[step.damage for step in steps if step.damage],
-    )
+    saves = {step.name: step.save for step in steps if step.save}
+    return Listing(timeline, saves, [step.damage for step in steps if step.damage])

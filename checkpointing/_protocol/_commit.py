@@ -1,12 +1,13 @@
 """The background half of a local save: checksum, agree, copy, vote, record."""
 
 import dataclasses
-from typing import Any
+
+import msgspec
 
 from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import CheckpointError, SaveStats
 from muster.checkpointing._local import Extent, Manifest, Slot
-from muster.checkpointing._model import Entry, SaveInfo, Timeline, UploadMark
+from muster.checkpointing._model import Encoded, Entry, SaveInfo, Timeline, UploadMark
 from muster.checkpointing._protocol import _group
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._pytree import Plan, Snapshot
@@ -21,12 +22,29 @@ class StagedSave:
     force: bool
     upload: UploadMark
     committed: bool = False
-    metadata: list[Any] | None = None
+    metadata: Encoded | None = None
     error: BaseException | None = None
     refused: bool = False  # The error is bad input, and the caller has it already.
     plan: Plan | None = None
     snapshot: Snapshot | None = None
     slot: Slot | None = None
+
+
+class Ballot(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """What a process says before a save, or before another collective `call`."""
+
+    call: str | None = None
+    argument: int | None = None  # Of that call.
+    step: int = 0
+    force: bool = False
+    tree: str = ""  # A digest of the table.
+    private: bool = False
+    metadata: Encoded | None = None
+    error: str | None = None
+    refused: bool = False
+    upload: UploadMark = None
+    uploading: bool = False  # Its part of the last upload has not ended yet.
+    interval: int | None = None  # What it proposes for `max_overhead`.
 
 
 class Refused(Exception):
@@ -37,18 +55,14 @@ def failure(step: int) -> str:
     return f"Cannot save step {step}"
 
 
-def agree(job: Job, staged: StagedSave, timeline: Timeline, news: dict[str, Any]) -> list[Any]:
+def agree(job: Job, staged: StagedSave, timeline: Timeline, ballot: Ballot) -> list[Ballot]:
     """Offers this process's bundles to its partners, and checks that all save the same thing.
 
-    Args:
-        job: The job.
-        draft: The save.
-        timeline: Its timeline, once all have agreed on it.
-        news: Anything else that the processes need from each other. It returns the distinct ones.
+    It adds the save's particulars to `ballot`, and returns the distinct ballots.
     """
-    step, plan, snapshot, slot = staged.stats.step, staged.plan, staged.snapshot, staged.slot
-    name = job.new_id()
-    ballot = {"step": step, "force": staged.force, "news": news, "refused": staged.refused}
+    plan, snapshot, slot, name = staged.plan, staged.snapshot, staged.slot, job.new_id()
+    ballot.step, ballot.force = staged.stats.step, staged.force
+    ballot.refused, ballot.upload = staged.refused, staged.upload
     if plan and snapshot and slot and not staged.error:
         try:
             with _base.phase(staged.stats, "checksum"):
@@ -58,62 +72,63 @@ def agree(job: Job, staged: StagedSave, timeline: Timeline, news: dict[str, Any]
                 b: Extent("own", plan.offsets[b], _model.bundle_size(plan.pieces[b]), description)
                 for b, description in descriptions.items()
             }
-            save = SaveInfo(name, timeline.id, step, job.size, plan.layout.shared)
+            save = SaveInfo(name, timeline.id, ballot.step, job.size, plan.layout.shared)
             slot.manifest = Manifest(save, timeline, None, plan.table, bundles)
-            ballot |= {"tree": plan.digest, "private": snapshot.has_private}
-            ballot |= {"metadata": staged.metadata if job.index == 0 else None}
+            ballot.tree, ballot.private = plan.digest, snapshot.has_private
+            ballot.metadata = staged.metadata if job.index == 0 else None
         except Exception as error:
             staged.error = error
-    ballot["error"] = staged.error and _group.cause(staged.error)
+    ballot.error = _group.cause(staged.error) if staged.error else None
     with _base.phase(staged.stats, "agree"):
-        ballots = job.saves.vote("agree", ballot)
-    _check(job, staged, ballots)
+        votes = job.saves.vote("agree", ballot, Ballot)
+    _check(job, staged, votes)
     assert slot and slot.manifest
-    private = any(ballot["private"] for _, ballot in ballots)
-    slot.manifest.save = slot.manifest.save._replace(private=private)
-    slot.manifest.metadata = next(filter(None, (ballot["metadata"] for _, ballot in ballots)), None)
-    return [ballot["news"] for _, ballot in ballots]
+    ballots = [ballot for _, ballot in votes]
+    private = any(ballot.private for ballot in ballots)
+    slot.manifest.save = msgspec.structs.replace(slot.manifest.save, private=private)
+    slot.manifest.metadata = next((b.metadata for b in ballots if b.metadata), None)
+    return ballots
 
 
-def meet(job: Job, call: str, news: Any = None, timeout: float | None = None) -> list[Any] | None:
-    """Returns everyone's distinct news, or None unless all have come to the same `call`.
+def meet(
+    job: Job, call: str, argument: int | None = None, timeout: float | None = None
+) -> list[int | None] | None:
+    """Returns the distinct arguments, or None unless every process has come to the same `call`.
 
-    It is the same barrier as in `agree`, so that no process waits here while another, which Ctrl-C
-    has stopped one save later, waits there.
+    It uses the barrier of `agree`. Ctrl-C can stop one process a save later than another, and they
+    must then find that out, and not wait at different barriers.
     """
-    job.new_id()  # That save takes one too.
-    ballots = [
-        ballot for _, ballot in job.saves.vote("agree", {"call": call, "news": news}, timeout)
-    ]
-    alike = all(ballot.get("call") == call for ballot in ballots)
-    return [ballot["news"] for ballot in ballots] if alike else None
+    job.new_id()  # A process that is in a save takes an id, so this one must too.
+    votes = job.saves.vote("agree", Ballot(call=call, argument=argument), Ballot, timeout)
+    alike = all(ballot.call == call for _, ballot in votes)
+    return [ballot.argument for _, ballot in votes] if alike else None
 
 
-def _check(job: Job, staged: StagedSave, ballots: list[tuple[int, Any]]) -> None:
-    if all(ballot.get("refused", True) for _, ballot in ballots):
+def _check(job: Job, staged: StagedSave, votes: list[tuple[int, Ballot]]) -> None:
+    if all(ballot.refused or ballot.call for _, ballot in votes):
         raise Refused
     problem = failure(staged.stats.step)
-    for process, ballot in ballots:
-        if "call" in ballot:
-            raise CheckpointError(f"{problem}: process {process} called {ballot['call']} instead.")
-    if causes := [(process, ballot["error"]) for process, ballot in ballots if ballot["error"]]:
+    for process, ballot in votes:
+        if ballot.call:
+            raise CheckpointError(f"{problem}: process {process} called {ballot.call} instead.")
+    if causes := [(process, b.error) for process, b in votes if b.error is not None]:
         raise CheckpointError(f"{problem}: {job.saves.blame(causes)}") from staged.error
-    first, expected = ballots[0]
-    for process, ballot in ballots:
+    first, expected = votes[0]
+    for process, ballot in votes:
         for name in ("step", "force"):
-            if ballot[name] != expected[name]:
+            if (own := getattr(ballot, name)) != (other := getattr(expected, name)):
                 raise CheckpointError(
-                    f"{problem}: process {first} passed {name}={expected[name]}, but process "
-                    f"{process} passed {name}={ballot[name]}. Call save alike on every process."
+                    f"{problem}: process {first} passed {name}={other}, but process "
+                    f"{process} passed {name}={own}. Call save alike on every process."
                 )
-        if ballot["tree"] != expected["tree"]:
+        if ballot.tree != expected.tree:
             assert staged.plan
-            own = staged.plan.outline() if job.index in (first, process) else None
-            outlines = dict(job.saves.vote("difference", own and [job.index, own]))
-            one, other = (outlines.get(p, [p, {}])[1] for p in (first, process))
+            outline = (job.index, staged.plan.outline()) if job.index in (first, process) else None
+            cast = job.saves.vote("difference", outline, tuple[int, dict[str, str]])
+            outlines = dict(outline for _, outline in cast)
+            difference = _difference(outlines[first], first, outlines[process], process)
             raise CheckpointError(
-                f"{problem}: {_difference(one, first, other, process)}. "
-                "Every process must save a state of the same structure."
+                f"{problem}: {difference}. Every process must save a state of the same structure."
             )
 
 

@@ -2,11 +2,11 @@
 
 import abc
 import contextlib
-import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import jax
+import msgspec
 
 from muster import barrier
 from muster.barrier import _internal as _barrier
@@ -16,6 +16,19 @@ from muster.runtime import _internal as _runtime
 from muster.runtime._internal import describe_error, printable
 
 _MOST_CAUSES = 3
+
+
+T = TypeVar("T")
+
+
+class _Outcome(msgspec.Struct, omit_defaults=True):
+    value: Any = None
+    error: str | None = None
+    permanent: bool = False
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        return cls(error=cause(error), permanent=isinstance(error, Permanent))
 
 
 class Group(abc.ABC):
@@ -41,12 +54,15 @@ class Group(abc.ABC):
         if self.abandoned:
             raise barrier.BarrierError(f"This manager has stopped: {self.abandoned}")
 
-    def vote(self, name: str, ballot: Any, timeout: float | None = None) -> list[tuple[int, Any]]:
+    def vote(
+        self, name: str, ballot: T | None, kind: type[T], timeout: float | None = None
+    ) -> list[tuple[int, T]]:
         """The distinct ballots, each with one process that cast it. None abstains."""
         self.check()
         if self.size == 1:
-            return [] if ballot is None else [(0, json.loads(json.dumps(ballot)))]
-        return self._vote(name, ballot, timeout or self.timeout)
+            return [] if ballot is None else [(0, ballot)]
+        ballots = self._vote(name, msgspec.to_builtins(ballot), timeout or self.timeout)
+        return [(p, msgspec.convert(cast, kind, str_keys=True)) for p, cast in ballots]
 
     @contextlib.contextmanager
     def together(
@@ -63,35 +79,42 @@ class Group(abc.ABC):
         except Exception as caught:
             error = caught
         with around_vote or contextlib.nullcontext():
-            failures = self.vote(name, error and _failure(error), timeout)
+            failures = self.vote(name, _Outcome.of(error) if error else None, _Outcome, timeout)
         self._raise_any(problem, failures, error)
 
-    def lead(self, name: str, problem: str, produce: Callable[[], Any]) -> Any:
-        """Process 0 calls `produce`, and all get its JSON result or its error."""
+    def lead(self, name: str, problem: str, produce: Callable[[], T], kind: Any) -> T:
+        """Process 0 calls `produce`, and all get its result, of type `kind`, or its error."""
         error, ballot = _attempt(produce) if self.index == 0 else (None, None)
-        ((_, result),) = self.vote(name, ballot, self.store_timeout)
-        if "error" in result:
-            raise _kind([result])(f"{problem}: {result['error']}") from error
-        return result["value"]
+        ((_, outcome),) = self.vote(name, ballot, _Outcome, self.store_timeout)
+        if outcome.error is not None:
+            raise _kind([outcome])(f"{problem}: {outcome.error}") from error
+        result: T = msgspec.convert(outcome.value, kind)
+        return result
 
     def gather(
-        self, name: str, problem: str, produce: Callable[[], Any], timeout: float | None = None
-    ) -> list[Any]:
-        """Every process's JSON result of `produce`. Errors are shared as in `together`."""
+        self,
+        name: str,
+        problem: str,
+        produce: Callable[[], T],
+        kind: Any,
+        timeout: float | None = None,
+    ) -> list[T]:
+        """Every process's result of `produce`, of type `kind`, or the error of any."""
         error, own = _attempt(produce)
         self.check()
-        if self.size == 1:
-            results = [json.loads(json.dumps(own))]
-        else:
-            results = self._exchange(name, own, timeout or self.timeout)
-        self._raise_any(problem, [(p, r) for p, r in enumerate(results) if "error" in r], error)
-        return [result["value"] for result in results]
+        outcomes = [own]
+        if self.size > 1:
+            exchanged = self._exchange(name, msgspec.to_builtins(own), timeout or self.timeout)
+            outcomes = msgspec.convert(exchanged, list[_Outcome])
+        failures = [(p, outcome) for p, outcome in enumerate(outcomes) if outcome.error is not None]
+        self._raise_any(problem, failures, error)
+        return [msgspec.convert(outcome.value, kind) for outcome in outcomes]
 
     def _raise_any(
-        self, problem: str, failures: list[tuple[int, Any]], own: Exception | None
+        self, problem: str, failures: list[tuple[int, _Outcome]], own: Exception | None
     ) -> None:
         if failures:
-            causes = self.blame((process, failure["error"]) for process, failure in failures)
+            causes = self.blame((process, str(failure.error)) for process, failure in failures)
             raise _kind(failure for _, failure in failures)(f"{problem}: {causes}") from own
 
     def blame(self, causes: Iterable[tuple[int, str]]) -> str:
@@ -148,16 +171,12 @@ def failure(problem: str, error: BaseException) -> CheckpointError:
     return wrapped
 
 
-def _failure(error: Exception) -> dict[str, Any]:
-    return {"error": cause(error), "permanent": isinstance(error, Permanent)}
+def _kind(failures: Iterable[_Outcome]) -> type[CheckpointError]:
+    return Permanent if any(failure.permanent for failure in failures) else CheckpointError
 
 
-def _kind(failures: Iterable[dict[str, Any]]) -> type[CheckpointError]:
-    return Permanent if any(failure["permanent"] for failure in failures) else CheckpointError
-
-
-def _attempt(produce: Callable[[], Any]) -> tuple[Exception | None, dict[str, Any]]:
+def _attempt(produce: Callable[[], Any]) -> tuple[Exception | None, _Outcome]:
     try:
-        return None, {"value": produce()}
+        return None, _Outcome(msgspec.to_builtins(produce()))
     except Exception as error:
-        return error, _failure(error)
+        return error, _Outcome.of(error)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
+import msgspec
 from absl import logging
 
 from muster import barrier
@@ -52,10 +53,10 @@ class Job:
         settings = _base.comparable_options(self.options) | {
             "persistent_directory": str(persistent and persistent.root)
         }
-        keys = [_model.new_id(), secrets.token_hex(32)] if self.index == 0 else None
-        ballots = group.vote("open", {"settings": settings, "keys": keys})
-        _check_equal([(process, ballot["settings"]) for process, ballot in ballots])
-        self.id, secret = ballots[0][1]["keys"]
+        keys: Any = [_model.new_id(), secrets.token_hex(32)] if self.index == 0 else None
+        ballots = group.vote("open", (settings, keys), tuple[dict[str, Any], Any])
+        _check_equal([(process, ballot[0]) for process, ballot in ballots])
+        self.id, secret = ballots[0][1][1]
         self._secret = bytes.fromhex(secret)
 
         with group.together("lease", f"Cannot use the local directory {directory}"):
@@ -64,11 +65,14 @@ class Job:
             lease.refuse_others()
         sharers = lease.sharers()
         report = functools.partial(self._report, directory, sharers)
-        reports = group.gather("hosts", "Cannot start", report, group.store_timeout)
+        reports = group.gather("hosts", "Cannot start", report, dict[str, Any], group.store_timeout)
         self.locations = [Location(*report["location"]) for report in reports]
         self._warn_if_few_hosts()
         self.run, how = _runs.choose(
-            group, persistent, [report["runs"] for report in reports], self.id
+            group,
+            persistent,
+            [msgspec.convert(report["runs"], _runs.Report) for report in reports],
+            self.id,
         )
         self.is_new, self.recreated = how == "new", how == "recreated"
         lease.name_run(self.run)
@@ -83,7 +87,7 @@ class Job:
                 _runs.deal_with_others(directory, self.run, self.options.local.remove_other_runs)
             return self._listen([report["address"] for report in reports])
 
-        self._addresses = group.gather("addresses", "Cannot start", start)
+        self._addresses = group.gather("addresses", "Cannot start", start, Any)
 
     def _worker(self, name: str) -> Worker:
         worker = Worker(name)
@@ -134,7 +138,7 @@ class Job:
 
     def peer(self, process: int) -> Peer:
         if process not in self._peers:
-            host, port = self._addresses[process]
+            host, port = self._addresses[process] or ("", 0)
             client = _local.Client(f"process {process}", (host, port), self._secret, self.stall)
             same_host = self.locations[process].host == self.locations[self.index].host
             self._peers.setdefault(process, Peer(client, "local" if same_host else "peer"))

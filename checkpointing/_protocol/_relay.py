@@ -38,7 +38,7 @@ class RelayGroup(Group):
     def _fetch(self, process: int, timeout: float) -> Any:
         deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
         request = {"ask": "vote", "round": self._round}
-        while "value" not in (record := self._client(process).fetch(request)):
+        while "value" not in (record := self._client(process).fetch(request, dict[str, Any])):
             self.check()
             if time.monotonic() > deadline:
                 raise Unreachable(f"process {process} did not vote within {timeout:g} s")
@@ -61,7 +61,7 @@ class RelayGroup(Group):
                 range(1, self.size),
             )
             self._post([values[process] for process in range(self.size)])
-            return list(_base.decode_record(self._posted[1], "a vote")["value"])
+            return list(_base.decode_record(self._posted[1], "a vote", dict[str, Any])["value"])
         except BaseException as error:
             self.abandon(error)
             raise

@@ -60,7 +60,9 @@ class Rescue:
             wanted = [entry for entry in usable[-1:] if not entry.stored]
             missed = _model.cut_short(usable, job.options.persistent)
             wanted += [entry for entry in missed if entry not in wanted]
-            ids = relay.lead("choice", "Cannot upload", lambda: [e.save.id for e in wanted])
+            ids = relay.lead(
+                "choice", "Cannot upload", lambda: [e.save.id for e in wanted], list[str]
+            )
             entries = {entry.save.id: entry for entry in catalog.live}
             chosen = [entries[name] for name in ids]
             upload = Upload(job, relay, chosen, self._saver.storage, self._saver.stats.copy())

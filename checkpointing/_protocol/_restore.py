@@ -15,6 +15,7 @@ from muster.checkpointing._persistent import ForeignStep
 from muster.checkpointing._protocol import _group
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._pytree import Assembly, Mismatch
+from muster.checkpointing._reading import PrivateSummary
 from muster.runtime._internal import printable
 
 NOTHING_LEFT = (
@@ -107,7 +108,8 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
             error = caught
         kind = next((k for k in (Damage, Mismatch) if isinstance(error, k)), CheckpointError)
         text = error and (str(error) if kind is Mismatch else _group.cause(error))
-        if not (ballots := job.saves.vote(name, text and [kind.__name__, text], timeout)):
+        ballot = (kind.__name__, str(text)) if error else None
+        if not (ballots := job.saves.vote(name, ballot, tuple[str, str], timeout)):
             return result
         # Damage that one process has proved stands, whatever another could not reach.
         for kind in (Damage, Mismatch, CheckpointError):
@@ -135,20 +137,20 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
     def read() -> Restored:
         save = entry.save
         if not save.private:
-            summary: dict[str, Any] = {"process_states": [None] * save.processes, "differing": []}
+            summary = PrivateSummary([None] * save.processes, [])
         elif job.index == 0:
-            summary = _base.decode_record(job.notice, "the summary of the save")
+            summary = _base.decode_record(job.notice, "the summary of the save", PrivateSummary)
         else:
-            summary = job.peer(0).client.fetch({"ask": "notice"})
+            summary = job.peer(0).client.fetch({"ask": "notice"}, PrivateSummary)
         private = save.shared + job.index % save.processes
         resized = save.processes != job.size
-        saved = _reading.saved_leaves(reader, private, summary["differing"], resized)
+        saved = _reading.saved_leaves(reader, private, summary.differing, resized)
         assembly = Assembly(target, saved, partial)
         _reading.fill_targets(
             reader, _reading.needed_shards(reader.layout, saved, private, assembly.shards)
         )
-        states = dict(enumerate(map(_model.decode_value, summary["process_states"])))
-        metadata = _model.decode_value(reader.header["metadata"])
+        states = dict(enumerate(map(_model.decode_value, summary.process_states)))
+        metadata = _model.decode_value(reader.header.metadata)
         taken = _sources(**reader.taken)
         return Restored(step, assembly.build(), metadata, states, taken, (job.index, job.size))
 

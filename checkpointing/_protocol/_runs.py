@@ -3,8 +3,8 @@
 import collections
 import os
 import pathlib
-from typing import Any, TypedDict
 
+import msgspec
 from absl import logging
 
 from muster.checkpointing import _local
@@ -15,12 +15,12 @@ from muster.checkpointing._protocol._group import Group
 from muster.runtime._internal import describe_size, printable
 
 
-class Report(TypedDict):
+class Report(msgspec.Struct):
     """What one process has found."""
 
     stored: str | None  # The run in the persistent directory. Only process 0 looks.
     commits: dict[str, bool]  # Whether each run in the local directory has a committed step.
-    same_path: dict[str, dict[str, Any]]  # The timeline of each that had this persistent path.
+    same_path: dict[str, Timeline]  # The timeline of each that had this persistent path.
 
 
 def report(
@@ -31,8 +31,13 @@ def report(
     same_path = {}
     for run in filter(commits.get, runs):
         record = _local.recorded_timeline(directory, run)
-        if persistent and (path := record.get("store")) and _place(path) == _place(persistent.root):
-            same_path[run] = record["timeline"]
+        if (
+            persistent
+            and record
+            and record.store
+            and _place(record.store) == _place(persistent.root)
+        ):
+            same_path[run] = record.timeline
     stored = persistent.find_run() if persistent and process == 0 else None
     return Report(stored=stored, commits=commits, same_path=same_path)
 
@@ -48,10 +53,12 @@ def choose(
     if not persistent:
         run = _local_run(reports)
         return (run, "found") if run else (unused, "new")
-    stored, orphans = reports[0]["stored"], _orphans(reports)
-    if stored and (not orphans or any(report["commits"].get(stored) for report in reports)):
+    stored, orphans = reports[0].stored, _orphans(reports)
+    if stored and (not orphans or any(report.commits.get(stored) for report in reports)):
         return stored, "found"
-    run, how = group.lead("run", "Cannot start", lambda: persistent.start_run(orphans))
+    run, how = group.lead(
+        "run", "Cannot start", lambda: persistent.start_run(orphans), tuple[str, str]
+    )
     if how == "lost":
         raise CheckpointError(
             f"The local directories hold steps of the run {run}, whose persistent directory was "
@@ -68,9 +75,9 @@ def _orphans(reports: list[Report]) -> dict[str, Timeline]:
     """The runs that the persistent directory had, by how many hosts have their steps."""
     found = collections.defaultdict(list)
     for own in reports:
-        for run, timeline in own["same_path"].items():
-            if run != reports[0]["stored"]:
-                found[run].append(Timeline.parse(timeline))
+        for run, timeline in own.same_path.items():
+            if run != reports[0].stored:
+                found[run].append(timeline)
     ranked = sorted(found, key=lambda run: (-len(found[run]), run))
     return {run: max(found[run], key=lambda timeline: timeline.number) for run in ranked}
 
@@ -79,7 +86,7 @@ def _local_run(reports: list[Report]) -> str | None:
     """Without a persistent directory, the run is the one that most hosts have commits of."""
     votes: dict[str, list[int]] = {}
     for own in reports:
-        for run, has_commits in own["commits"].items():
+        for run, has_commits in own.commits.items():
             votes.setdefault(run, []).append(has_commits)
     ranked = sorted(votes, key=lambda run: (-sum(votes[run]), -len(votes[run]), run))
     if len(ranked) > 1 and sum(votes[ranked[0]]) == sum(votes[ranked[1]]) > 0:

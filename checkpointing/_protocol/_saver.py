@@ -222,19 +222,16 @@ class Saver:
         job = self._job
         if job.persistent:
             job.persistent.begin_saving()
-        news = {
-            "uploading": bool(self._running and not self._running.task.wait(0)),
-            "upload": staged.upload,
-            "interval": self._pacer and self._pacer.proposal(),
-        }
-        everyone = _commit.agree(job, staged, self.history.timeline, news)
-        self._interval = max(
-            (n["interval"] for n in everyone if n["interval"]), default=self._interval
+        uploading = bool(self._running and not self._running.task.wait(0))
+        own = _commit.Ballot(
+            uploading=uploading, interval=self._pacer.proposal() if self._pacer else None
         )
-        if not any(n["uploading"] for n in everyone):
+        ballots = _commit.agree(job, staged, self.history.timeline, own)
+        self._interval = max((b.interval for b in ballots if b.interval), default=self._interval)
+        if not any(ballot.uploading for ballot in ballots):
             self._end_upload()
         history = self.history = self.history.agreed()
-        marks = {n["upload"] for n in everyone}
+        marks = {ballot.upload for ballot in ballots}
         due = history.due or any(marks)
         mark: UploadMark = "due" if any(marks) or (due and not self._running) else None
         mark = staged.upload = "keep" if "keep" in marks else mark
@@ -350,7 +347,7 @@ class Saver:
             self._start_upload()
             return entry in self._uploading
 
-        return bool(self._call(f"save({step}, force=True)", upload, bool(self.upload_error)))
+        return bool(self._call(f"save({step}, force=True)", upload, int(bool(self.upload_error))))
 
     def upload_the_rest(self) -> None:
         """What `close` does in the `saving` thread: makes the newest step persistent."""

@@ -68,10 +68,10 @@ class Upload:
         group, persistent, save, problem = self._group, self._tier, entry.save, _failure(entry)
         stats = self._stats.get(save.step) or SaveStats(save.step)
         with _base.phase(stats, "upload_start"):
-            found = group.lead("upload start", problem, lambda: persistent.stage(save))
-        place = (
-            UploadPlace(*found) if found else None
-        )  # None if an earlier try got further than known.
+            # None if an earlier try has published the save after all.
+            place = group.lead(
+                "upload start", problem, lambda: persistent.stage(save), UploadPlace | None
+            )
         writer = self._write(entry, place, stats) if place else None
 
         def publish() -> list[int]:
@@ -80,7 +80,7 @@ class Upload:
             return persistent.publish(place, save)
 
         with _base.phase(stats, "upload_commit"):
-            self.steps = group.lead("upload commit", problem, publish)
+            self.steps = group.lead("upload commit", problem, publish, list[int])
 
     def _write(self, entry: Entry, place: UploadPlace, stats: SaveStats) -> StepWriter:
         job, group, options = self._job, self._group, self._job.options.persistent

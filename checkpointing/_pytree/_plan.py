@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from muster.checkpointing import _base, _model
-from muster.checkpointing._model import Layout, Leaf, Location, Path, Piece, Replicas, Spec
+from muster.checkpointing._model import Layout, Leaf, Location, Path, Piece, Replicas, Spec, Table
 from muster.runtime import _internal as _runtime
 
 
@@ -63,9 +63,9 @@ class Plan:
         ]
         for (i, (_, shard)), number in zip(cuts.items(), placement.leaf_maps, strict=True):
             leaves[i] = leaves[i]._replace(shard=shard, map=number)
-        self.layout = Layout(leaves, placement.maps, shared.descriptions, _empties(state))
+        self.layout = Layout(Table(leaves, placement.maps, shared.descriptions, _empties(state)))
         self.routes = placement.routes
-        self.table = _base.dump_json(self.layout.table())
+        self.table = _base.dump_json(self.layout.table)
         self.digest = _base.checksum(self.table)
         self.private_shardings = private.descriptions
         self.private_bundle = self.layout.shared + index
@@ -114,7 +114,7 @@ class Plan:
     def _phrase(self, leaf: Leaf) -> str:
         if leaf.spec is None or leaf.spec.sharding is None:
             return "host-local"
-        sharding = self.layout.shardings[leaf.spec.sharding] or {}
+        sharding = self.layout.table.shardings[leaf.spec.sharding] or {}
         weak = "weak " if leaf.spec.weak else ""
         return f"{weak}{leaf.spec} sharded {sharding.get('spec')} over {sharding.get('axes')}"
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from muster.checkpointing import _base, _model
+from muster.checkpointing._model import Description, Encoded
 from muster.checkpointing._pytree._plan import Plan
 from muster.runtime import _internal as _runtime
 
@@ -29,7 +30,7 @@ def pinned_memory(device: Any) -> jax.sharding.Sharding | None:
 
 
 class Snapshot:
-    def __init__(self, plan: Plan, leaves: list[Any], process_state: list[Any] | None) -> None:
+    def __init__(self, plan: Plan, leaves: list[Any], process_state: Encoded | None) -> None:
         """Starts every transfer from the devices at once."""
         self._plan = plan
         self._values = [
@@ -90,10 +91,10 @@ class Snapshot:
     def has_private(self) -> bool:
         return bool(self._values) or self._process_state is not None
 
-    def describe(self, memory: memoryview) -> dict[int, dict[str, Any]]:
+    def describe(self, memory: memoryview) -> dict[int, Description]:
         """Takes the checksums, and returns the description of each bundle written here."""
         plan = self._plan
-        descriptions: dict[int, dict[str, Any]] = {}
+        descriptions: dict[int, Description] = {}
         for bundle, pieces in plan.pieces.items():
             data = memory[plan.offsets[bundle] :]
             sums = [_base.checksum(data[p.offset : p.offset + p.nbytes]) for p in pieces]

@@ -5,6 +5,7 @@ The tiers above supply the sources.
 
 from muster.checkpointing._reading._audit import Finding, audit
 from muster.checkpointing._reading._gathering import (
+    PrivateSummary,
     fill_targets,
     needed_shards,
     saved_leaves,

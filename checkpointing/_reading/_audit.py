@@ -26,7 +26,7 @@ def audit(
     for bundle in bundles:
         try:
             with _base.parsing("a list of leaves"):
-                layout = layout or Layout.parse(source.header(save)["table"])
+                layout = layout or Layout(source.header(save).table)
                 description = source.describe(save, bundle)
                 pieces = layout.pieces(bundle, description)
         except Damage as error:

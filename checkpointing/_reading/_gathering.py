@@ -5,17 +5,25 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import Box, Layout, Piece, SavedLeaf, TargetShard
+from muster.checkpointing._model import Box, Encoded, Layout, Piece, SavedLeaf, TargetShard
 from muster.checkpointing._reading import _reader
 from muster.checkpointing._reading._reader import Reader
 
 Needs = dict[int, dict[tuple[int, Box], list[TargetShard]]]
 
 
-def summarise_private(reader: Reader) -> dict[str, Any]:
-    """What every process needs to know of all the private bundles. One reads them for all."""
+class PrivateSummary(msgspec.Struct):
+    """What every process needs to know of all the private bundles."""
+
+    process_states: list[Encoded | None]
+    differing: list[int]  # The private leaves that are not the same on every process.
+
+
+def summarise_private(reader: Reader) -> PrivateSummary:
     save = reader.save
     bundles = save.bundles[save.shared :]
     _base.in_parallel(reader.describe, bundles)
@@ -26,10 +34,8 @@ def summarise_private(reader: Reader) -> dict[str, Any]:
             sums = {p.leaf: _reader.checksum_of(p, description) for p in reader.pieces(bundle)}
             for i, (spec, value) in reader.layout.private_values(description).items():
                 variants[i].add((spec._replace(sharding=None), str(value), sums.get(i)))
-        return {
-            "process_states": [reader.describe(bundle)["process_state"] for bundle in bundles],
-            "differing": [i for i, found in variants.items() if len(found) > 1],
-        }
+        states = [reader.describe(bundle)["process_state"] for bundle in bundles]
+    return PrivateSummary(states, [i for i, found in variants.items() if len(found) > 1])
 
 
 def saved_leaves(
@@ -37,13 +43,15 @@ def saved_leaves(
 ) -> dict[int, SavedLeaf]:
     """The save's leaves, with the host-local ones from the bundle `private`."""
     layout, differing = reader.layout, set(differing)
-    description = reader.describe(private) if layout.private_leaves else {}
+    description = reader.describe(private) if layout.private_leaves else None
     with _base.parsing("its list of leaves"):
-        own = layout.private_values(description) if layout.private_leaves else {}
+        own = layout.private_values(description) if description else {}
         saved = {}
         for i, leaf in enumerate(layout.leaves):
             spec, value = (leaf.spec, None) if leaf.spec else own[i]
-            shardings = layout.shardings if leaf.spec else description["shardings"]
+            shardings = (
+                description["shardings"] if description and i in own else layout.table.shardings
+            )
             sharding = None if spec.sharding is None else shardings[spec.sharding]
             differs = i in differing
             saved[i] = SavedLeaf(

@@ -10,7 +10,7 @@ from absl import logging
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import Damage, Unreachable
-from muster.checkpointing._model import Bytes, Layout, Piece, SaveInfo
+from muster.checkpointing._model import Bytes, Description, Header, Layout, Piece, SaveInfo
 from muster.runtime._internal import printable
 
 _BATCH_BYTES = 8 << 20  # Small enough to be checksummed while it is still in the cache.
@@ -24,10 +24,9 @@ class Source(Protocol):
 
     tier: str
 
-    def header(self, save: str) -> dict[str, Any]:
-        """The save's "table" and "metadata"."""
+    def header(self, save: str) -> Header: ...
 
-    def describe(self, save: str, bundle: int) -> dict[str, Any]: ...
+    def describe(self, save: str, bundle: int) -> Description: ...
 
     def read(
         self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
@@ -48,11 +47,11 @@ def batches(pieces: Sequence[Piece], limit: int = _BATCH_BYTES) -> Iterator[list
         yield batch
 
 
-def checksum_of(piece: Piece, description: dict[str, Any]) -> str:
-    return str(description["checksums"][16 * piece.number : 16 * piece.number + 16])
+def checksum_of(piece: Piece, description: Description) -> str:
+    return description["checksums"][16 * piece.number : 16 * piece.number + 16]
 
 
-def intact(piece: Piece, buffer: Any, description: dict[str, Any]) -> bool:
+def intact(piece: Piece, buffer: Any, description: Description) -> bool:
     return _base.checksum(buffer[: piece.nbytes]) == checksum_of(piece, description)
 
 
@@ -66,7 +65,7 @@ class Reader:
         """`sources` lists a bundle's sources, nearest first, or for None those of the header."""
         self.save, self._sources = save, sources
         self.taken: collections.Counter[str] = collections.Counter()  # Bytes, by tier.
-        self._descriptions: dict[int, dict[str, Any]] = {}
+        self._descriptions: dict[int, Description] = {}
         self._silent: dict[Source, Unreachable] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -74,15 +73,14 @@ class Reader:
             self.layout = layout
 
     @functools.cached_property
-    def header(self) -> dict[str, Any]:
+    def header(self) -> Header:
         return self._from_any(None, "its list of leaves", lambda s: s.header(self.save.id))
 
     @functools.cached_property
     def layout(self) -> Layout:
-        with _base.parsing("its list of leaves"):
-            return Layout.parse(self.header["table"])
+        return Layout(self.header.table)
 
-    def describe(self, bundle: int) -> dict[str, Any]:
+    def describe(self, bundle: int) -> Description:
         if bundle not in self._descriptions:
             ask = lambda source: source.describe(self.save.id, bundle)  # noqa: E731
             self._descriptions[bundle] = self._from_any(bundle, self.contents(bundle), ask)

@@ -79,6 +79,35 @@ def test_a_format_from_the_future_is_refused_and_left_alone(tmp_path, pattern):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda record: record["save"].update(step="2"),
+        lambda record: record["timeline"].pop("ancestors"),
+        lambda record: record["bundles"]["0"].update(offset=-64),
+        lambda record: record["bundles"]["0"]["description"].clear(),
+        lambda record: record["table"]["leaves"][0][1].__setitem__(1, "object"),
+        lambda record: record["table"]["leaves"][0][1].__setitem__(2, [-3, 48]),
+    ],
+)
+def test_a_record_of_the_wrong_shape_counts_as_damage(tmp_path, change):
+    s.train(tmp_path, [1, 2])
+    rewrite(sorted(s.host(tmp_path).rglob("slot-*.json"))[1], change)
+    with logs() as messages:
+        s.recover(tmp_path, 1)
+    assert any("malformed" in message for message in messages)
+
+
+def test_text_that_is_not_unicode_survives_both_tiers(tmp_path):
+    state = {"name": "\udc80"}
+    with s.manager(tmp_path) as manager:
+        manager.save(0, state, process_state="\ud800", custom_metadata=state)
+    for host in (0, 1):
+        with s.manager(tmp_path, hosts=[host]) as manager:
+            found = manager.restore(state)
+        assert (found.state, found.process_state, found.custom_metadata) == (state, "\ud800", state)
+
+
 def test_a_manifest_cannot_name_a_path_and_links_are_not_followed(tmp_path):
     s.train(tmp_path, [1, 2, 3], keep=3)
     manifests = sorted(s.host(tmp_path).rglob("slot-*.json"))

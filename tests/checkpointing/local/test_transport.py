@@ -83,7 +83,7 @@ def test_huge_lengths_are_refused_before_memory_is_allocated(server):
         contextlib.closing(liar),
         pytest.raises(Unreachable, match="claims 1125899906842624 bytes"),
     ):
-        Client("peer", liar.address, SECRET, 5).fetch({})
+        Client("peer", liar.address, SECRET, 5).fetch({}, dict)
 
 
 @testing.multiprocess(processes=2)
@@ -95,7 +95,7 @@ def test_a_job_serves_by_id_only_and_ignores_strangers(tmp_path):
         client, save = job.peer(1 - jax.process_index()).client, job.local.slots[0].manifest.save.id
         assert client._address[0] == "127.0.0.1"
         with pytest.raises(Damage):
-            client.fetch({"ask": "describe", "save": "../../etc/passwd", "bundle": 0})
+            client.fetch({"ask": "describe", "save": "../../etc/passwd", "bundle": 0}, dict)
         for span in ([-64, 8], [2**40, 8]):
             with pytest.raises(Unreachable, match="outside the bundle"):
                 request = {"ask": "read", "save": save, "bundle": 0, "spans": [span]}

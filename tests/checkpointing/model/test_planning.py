@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from muster.checkpointing._model import _catalog, _layout, _placement
+from muster.checkpointing._model._catalog import Holding, Inventory
 from muster.checkpointing._model._layout import Layout, Leaf, TargetShard
 from muster.checkpointing._model._leaves import Spec
 from muster.checkpointing._model._placement import Location
@@ -58,7 +59,11 @@ def random_save(rng, locations, copies):
         )
         for i, ((g, shard), number) in enumerate(zip(leaves, placement.leaf_maps, strict=True))
     ]
-    return Layout(table, placement.maps, [], []), placement.routes, [grids[g] for g, _ in leaves]
+    return (
+        Layout(_layout.Table(table, placement.maps, [], [])),
+        placement.routes,
+        [grids[g] for g, _ in leaves],
+    )
 
 
 @pytest.mark.parametrize(("seed", "size"), JOBS)
@@ -106,17 +111,14 @@ def test_the_newest_covered_step_is_found_and_each_target_is_covered_exactly(see
     for bundle, route in enumerate(routes):
         for process in route.writers + route.receivers:
             held[process].append(bundle)
-    inventories = [
-        {"timelines": [timeline._asdict()], "holdings": [], "damage": []} for _ in locations
-    ]
+    inventories = [Inventory([timeline], [], []) for _ in locations]
     covered = []
     for step in range(5):
         save = SaveInfo(f"save {step}", timeline.id, step, size, layout.shared, True)
         survivors = rng.sample(range(size), size - min(size, rng.choice([0, 1, 2, size // 2])))
         witness = rng.choice([None, *survivors[:3]])
         for p in survivors:
-            holding = {"save": save._asdict(), "committed": p == witness, "bundles": held[p]}
-            inventories[p]["holdings"].append(holding)
+            inventories[p].holdings.append(Holding(save, p == witness, held[p]))
         alive = set(survivors)
         if witness is not None and all(alive & {*r.writers, *r.receivers} for r in routes):
             covered.append(step)
@@ -158,8 +160,7 @@ def test_a_timeline_that_was_only_half_recorded_does_not_beat_one_with_commits()
     real = first.branch("real", 5, [base])
 
     def inventory(timeline, save):
-        holding = {"save": save._asdict(), "committed": True, "bundles": []}
-        return {"timelines": [timeline._asdict()], "holdings": [holding], "damage": []}
+        return Inventory([timeline], [Holding(save, True, [])], [])
 
     hosts = [inventory(stray, base), inventory(real, SaveInfo("b", "real", 9))]
     assert _catalog.join_catalog(hosts, None).latest == 9
