@@ -65,6 +65,9 @@ class Session:
         def end() -> BaseException | None:
             try:
                 return work()
+            except BaseException as error:
+                self._job.abandon(error)  # Or the others would wait until their timeout.
+                raise
             finally:
                 self._release()
 

@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import dis
+import gc
 import logging
 import pathlib
 import random
@@ -17,6 +18,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import zlib
 from unittest import mock
 
 import jax
@@ -129,6 +131,7 @@ class Trainer:
 def trial(root, tracer, reaction):
     s.once(shutil.copytree, root / "prepared", root / "trial")
     root = root / "trial"
+    gc.collect()  # Or an earlier trial's manager might be finalised here, and take the exception.
     with tracer.installed():
         manager = s.manager(root, **SETTINGS)
         trainer, tracer.armed = Trainer(manager, reaction), True
@@ -155,7 +158,7 @@ def trial(root, tracer, reaction):
     s.once(shutil.rmtree, root)
 
 
-def sweep(root, seed, sample, errors_per_line):
+def sweep(root, seed, sample, errors_per_line, part=0, parts=1):
     """Returns how many lines there are, and how many exceptions were raised at them."""
     me, size, rng = jax.process_index(), jax.process_count(), random.Random(seed)
     prepare(root / "prepared")
@@ -163,10 +166,12 @@ def sweep(root, seed, sample, errors_per_line):
     for _ in range(2):  # The first time also fills caches.
         trial(root, counter := Tracer(), "close")
         counts = sorted(counter.lines.items())
+    gc.freeze()  # That keeps each later collection short.
     lines = collections.defaultdict(list)
     for process, own in barrier.all_gather([[*line, n] for line, n in counts]).items():
         for file, number, count in own:
-            lines[file, number].append((process, count))
+            if zlib.crc32(f"{file}:{number}".encode()) % parts == part:
+                lines[file, number].append((process, count))
     cases = [
         (line, error, *rng.choice(runners), rng.random(), rng.random())
         for line, runners in sorted(lines.items())
@@ -201,6 +206,7 @@ def quiet_sweep(*arguments):
             return sweep(*arguments)
     finally:
         logging.disable(logging.NOTSET)
+        gc.unfreeze()
 
 
 if __name__ == "__main__":
@@ -210,6 +216,12 @@ if __name__ == "__main__":
     parser.add_argument("--errors", type=int, default=3, help="kinds of exception at each line")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
-        settings = pathlib.Path(directory), args.seed, args.sample, args.errors
-        print(testing.run(quiet_sweep, *settings, processes=args.processes, timeout=10**5)[0])
+    # Each manager that is abandoned leaves a key at the coordinator, so one job would slow down.
+    total, parts = collections.Counter(), 1 if args.sample else 10
+    for part in range(parts):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+            settings = pathlib.Path(directory), args.seed, args.sample, args.errors, part, parts
+            total.update(
+                testing.run(quiet_sweep, *settings, processes=args.processes, timeout=3600)[0]
+            )
+        print(f"After part {part + 1} of {parts}: {dict(total)}", flush=True)
