@@ -5,10 +5,9 @@ import types
 import weakref
 from typing import Any, Self
 
-from muster.checkpointing import _base, _local, _protocol
-from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, SaveStats
-from muster.checkpointing._persistent import PersistentTier
-from muster.checkpointing._protocol import Job, Restored, Saver
+from muster.checkpointing import _base, _protocol
+from muster.checkpointing._base import CheckpointManagerOptions, SaveStats
+from muster.checkpointing._protocol import Restored
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import Point, check_integer
 
@@ -48,21 +47,14 @@ class CheckpointManager:
         options = CheckpointManagerOptions() if options is None else options
         _base.expect_options("options", options, CheckpointManagerOptions)
         _runtime.hold_spare_at(Point.MANAGER)
-        job = self._job = Job(options, persistent_directory is not None)
-        try:
-            persistent, directory = None, _local.local_path(local_directory)
-            if persistent_directory is not None:
-                persistent = PersistentTier(persistent_directory, options.persistent)
-            _protocol.wait_for_ending(directory)
-            job.open(directory, persistent)
-            self._saver = Saver(job, _protocol.survey(job, job.saves, self._verify_on_open))
-            self._session = _protocol.Session(job, self._saver)
-        except BaseException as error:
-            if not isinstance(error, CheckpointError):  # The others have that one too.
-                job.abandon(error)
-            job.close()
-            raise
-        self._watch = self._session.watch
+        self._session = _protocol.open_session(
+            local_directory, persistent_directory, options, self._verify_on_open
+        )
+        self._job, self._saver, self._watch = (
+            self._session.job,
+            self._session.saver,
+            self._session.watch,
+        )
         weakref.finalize(self, self._session.leave).atexit = False  # The session sees to the exit.
 
     def save(
@@ -142,14 +134,14 @@ class CheckpointManager:
         try:
             self._saver.begin_restore(step)
             with _protocol.collector_paused():
-                catalog = _protocol.survey(job, job.saves)
+                catalog = _protocol.survey(job, job.votes.saves)
                 restored = _protocol.restore(job, catalog, target, step, bool(partial))
             if restored:
                 self._saver.resume(catalog, restored.step)
         except _protocol.Refusal:
             raise
         except BaseException as error:
-            job.stop_unless_shared(error)
+            job.votes.stop_unless_shared(error)
             raise
         return restored
 

@@ -103,7 +103,7 @@ class Lease:
     """A locked file that says a process is using the directory. It ends when the process does."""
 
     def __init__(self, directory: pathlib.Path, job: str, process: int) -> None:
-        self._directory, self._job = directory, job
+        self.directory, self._job = directory, job
         directory.mkdir(0o700, parents=True, exist_ok=True)
         (directory / LIVE).mkdir(0o700, exist_ok=True)
         self._path = directory / LIVE / f"{job}-{process}.lease"
@@ -116,13 +116,13 @@ class Lease:
     def refuse_others(self) -> None:
         deadline = time.monotonic() + _DYING
         while True:
-            found = live_jobs(self._directory)
+            found = live_jobs(self.directory)
             others = {p: live for p, live in found.items() if not p.name.startswith(self._job)}
             if not any(others.values()):
                 break
             if time.monotonic() > deadline:
                 raise CheckpointError(
-                    f"{self._directory} is in use by another live job, or by a manager that was "
+                    f"{self.directory} is in use by another live job, or by a manager that was "
                     "not closed. Stop that one, or give this job its own directories."
                 )
             time.sleep(0.05)
@@ -131,7 +131,7 @@ class Lease:
 
     def sharers(self) -> list[int]:
         """The processes of this job that see the same directory."""
-        leases = (self._directory / LIVE).glob(f"{self._job}-*.lease")
+        leases = (self.directory / LIVE).glob(f"{self._job}-*.lease")
         return sorted(int(path.stem.rpartition("-")[2]) for path in leases)
 
     def name_run(self, run: str) -> None:

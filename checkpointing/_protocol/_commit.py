@@ -60,7 +60,7 @@ def agree(job: Job, staged: StagedSave, timeline: Timeline, ballot: Ballot) -> l
 
     It adds the save's particulars to `ballot`, and returns the distinct ballots.
     """
-    plan, snapshot, slot, name = staged.plan, staged.snapshot, staged.slot, job.new_id()
+    plan, snapshot, slot, name = staged.plan, staged.snapshot, staged.slot, next(job.ids)
     ballot.step, ballot.force = staged.stats.step, staged.force
     ballot.refused, ballot.upload = staged.refused, staged.upload
     if plan and snapshot and slot and not staged.error:
@@ -80,7 +80,7 @@ def agree(job: Job, staged: StagedSave, timeline: Timeline, ballot: Ballot) -> l
             staged.error = error
     ballot.error = _group.cause(staged.error) if staged.error else None
     with _base.phase(staged.stats, "agree"):
-        votes = job.saves.vote("agree", ballot, Ballot)
+        votes = job.votes.saves.vote("agree", ballot, Ballot)
     _check(job, staged, votes)
     assert slot and slot.manifest
     ballots = [ballot for _, ballot in votes]
@@ -98,8 +98,8 @@ def meet(
     It uses the barrier of `agree`. Ctrl-C can stop one process a save later than another, and they
     must then find that out, and not wait at different barriers.
     """
-    job.new_id()  # A process that is in a save takes an id, so this one must too.
-    votes = job.saves.vote("agree", Ballot(call=call, argument=argument), Ballot, timeout)
+    next(job.ids)  # A process that is in a save takes an id, so this one must too.
+    votes = job.votes.saves.vote("agree", Ballot(call=call, argument=argument), Ballot, timeout)
     alike = all(ballot.call == call for _, ballot in votes)
     return [ballot.argument for _, ballot in votes] if alike else None
 
@@ -112,7 +112,7 @@ def _check(job: Job, staged: StagedSave, votes: list[tuple[int, Ballot]]) -> Non
         if ballot.call:
             raise CheckpointError(f"{problem}: process {process} called {ballot.call} instead.")
     if causes := [(process, b.error) for process, b in votes if b.error is not None]:
-        raise CheckpointError(f"{problem}: {job.saves.blame(causes)}") from staged.error
+        raise CheckpointError(f"{problem}: {job.votes.saves.blame(causes)}") from staged.error
     first, expected = votes[0]
     for process, ballot in votes:
         for name in ("step", "force"):
@@ -124,7 +124,7 @@ def _check(job: Job, staged: StagedSave, votes: list[tuple[int, Ballot]]) -> Non
         if ballot.tree != expected.tree:
             assert staged.plan
             outline = (job.index, staged.plan.outline()) if job.index in (first, process) else None
-            cast = job.saves.vote("difference", outline, tuple[int, dict[str, str]])
+            cast = job.votes.saves.vote("difference", outline, tuple[int, dict[str, str]])
             outlines = dict(outline for _, outline in cast)
             difference = _difference(outlines[first], first, outlines[process], process)
             raise CheckpointError(
@@ -150,8 +150,8 @@ def commit(job: Job, staged: StagedSave, new_timeline: Timeline | None) -> Entry
     stats, plan, slot = staged.stats, staged.plan, staged.slot
     assert plan and slot and slot.manifest
     manifest, problem = slot.manifest, failure(stats.step)
-    timeout = job.saves.store_timeout if new_timeline else None
-    with job.saves.together("placed", problem, timeout, _base.phase(stats, "vote")):
+    timeout = job.votes.saves.store_timeout if new_timeline else None
+    with job.votes.saves.together("placed", problem, timeout, _base.phase(stats, "vote")):
         with _base.phase(stats, "copy"):
             stats.bytes["copy"] = _fetch_copies(job, plan, slot, manifest)
         with _base.phase(stats, "manifest"):
@@ -161,14 +161,16 @@ def commit(job: Job, staged: StagedSave, new_timeline: Timeline | None) -> Entry
                 job.persistent.record(new_timeline)
             manifest.upload = staged.upload
             slot.write(manifest)
-    with job.saves.together("recorded", problem), _base.phase(stats, "record"):
+    with job.votes.saves.together("recorded", problem), _base.phase(stats, "record"):
         slot.commit()
     return Entry(manifest.save, True, plan.holders)
 
 
 def _fetch_copies(job: Job, plan: Plan, slot: Slot, manifest: Manifest) -> int:
     save = manifest.save
-    reader = Reader(save, lambda b: job.sources(plan.routes[b or 0].writers, b or 0), plan.layout)
+    reader = Reader(
+        save, lambda b: job.peers.sources(plan.routes[b or 0].writers, b or 0), plan.layout
+    )
     incoming = {bundle: reader.pieces(bundle) for bundle in plan.incoming if bundle in save.bundles}
     extents, size = {}, 0
     for bundle, pieces in incoming.items():

@@ -12,22 +12,22 @@ from typing import Any
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import Unreachable
-from muster.checkpointing._local import Client, Reply
+from muster.checkpointing._local import Reply
 from muster.checkpointing._protocol._group import Group
+from muster.checkpointing._protocol._peers import Peers
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 
 
 class RelayGroup(Group):
-    def __init__(
-        self, client: Callable[[int], Client], timeout: float, store_timeout: float
-    ) -> None:
+    def __init__(self, peers: Peers, timeout: float, store_timeout: float) -> None:
         super().__init__(timeout, store_timeout)
-        self._client, self._round = client, 0
+        self._peers, self._round = peers, 0
         self._posted = (0, b"")  # The last round's ballot, or on process 0 its result.
         self.on_request: Callable[[], None] = lambda: None  # Has this process take part.
+        peers.services["vote"] = self._answer
 
-    def answer(self, request: dict[str, Any]) -> Reply:
+    def _answer(self, request: dict[str, Any]) -> Reply:
         number, record = self._posted
         if number != request["round"]:
             self.check()
@@ -38,7 +38,7 @@ class RelayGroup(Group):
     def _fetch(self, process: int, timeout: float) -> Any:
         deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
         request = {"ask": "vote", "round": self._round}
-        while "value" not in (record := self._client(process).fetch(request, dict[str, Any])):
+        while "value" not in (record := self._peers[process].client.fetch(request, dict[str, Any])):
             self.check()
             if time.monotonic() > deadline:
                 raise Unreachable(f"process {process} did not vote within {timeout:g} s")

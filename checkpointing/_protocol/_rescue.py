@@ -28,16 +28,16 @@ class Rescue:
         with contextlib.suppress(_runtime.ServiceError):
             if (
                 self._job.persistent
-                and self._job.saves.connected
+                and self._job.votes.saves.connected
                 and (coordinator := _runtime.coordinator())
             ):
                 coordinator.set(self._key, b"")
-        self._job.saves.abandon(error)
+        self._job.votes.saves.abandon(error)
 
     @property
     def announced(self) -> bool:
         with contextlib.suppress(_runtime.ServiceError):
-            if self._job.saves.connected and (coordinator := _runtime.coordinator()):
+            if self._job.votes.saves.connected and (coordinator := _runtime.coordinator()):
                 return coordinator.get(self._key, 0) is not None
         return self._task.started
 
@@ -46,7 +46,7 @@ class Rescue:
         job, history = self._job, self._saver.history_after_upload()
         missing = history.owed or (history.newest and not history.is_persistent(history.newest))
         # A process that has given up the uploads may not know of the last commit.
-        if job.persistent and (missing or job.uploads.abandoned or self._task.started):
+        if job.persistent and (missing or job.votes.uploads.abandoned or self._task.started):
             self._task.run()
         return self._task.error
 
@@ -75,4 +75,4 @@ class Rescue:
             raise
         finally:
             if not relay.abandoned:
-                relay.part(job.stall)
+                relay.part(job.peers.stall)

@@ -10,6 +10,7 @@ from absl import logging
 
 from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import CheckpointError, Damage
+from muster.checkpointing._local import Reply
 from muster.checkpointing._model import Catalog, Entry
 from muster.checkpointing._persistent import ForeignStep
 from muster.checkpointing._protocol import _group
@@ -77,8 +78,8 @@ def restore(
             if job.index == 0:
                 logging.warning("Cannot restore %s.", reasons[-1])
         finally:
-            job.notice = b""
-            job.hang_up()
+            job.peers.services.pop("summary", None)
+            job.peers.hang_up()
     if step is None and not catalog.has_traces:
         return None
     reasons += map(printable, catalog.damage)
@@ -97,7 +98,7 @@ def restore(
 
 def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
     step = entry.save.step
-    timeout = job.saves.store_timeout if entry.stored else job.options.timeout
+    timeout = job.votes.saves.store_timeout if entry.stored else job.options.timeout
 
     def together(name: str, work: Callable[[], T]) -> T:
         """All go on, all fall back, or all raise."""
@@ -109,22 +110,25 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         kind = next((k for k in (Damage, Mismatch) if isinstance(error, k)), CheckpointError)
         text = error and (str(error) if kind is Mismatch else _group.cause(error))
         ballot = (kind.__name__, str(text)) if error else None
-        if not (ballots := job.saves.vote(name, ballot, tuple[str, str], timeout)):
+        if not (ballots := job.votes.saves.vote(name, ballot, tuple[str, str], timeout)):
             return result
         # Damage that one process has proved stands, whatever another could not reach.
         for kind in (Damage, Mismatch, CheckpointError):
             if causes := [(p, text) for p, (name, text) in ballots if name == kind.__name__]:
                 break
         if kind is Damage:
-            raise Damage(job.saves.blame(causes))
+            raise Damage(job.votes.saves.blame(causes))
         if kind is Mismatch:
-            own = str(error) if isinstance(error, Mismatch) else job.saves.blame(causes)
+            own = str(error) if isinstance(error, Mismatch) else job.votes.saves.blame(causes)
             raise Refusal(f"Cannot restore step {step}: {own}")
-        raise CheckpointError(f"Cannot restore step {step}: {job.saves.blame(causes)}") from error
+        raise CheckpointError(
+            f"Cannot restore step {step}: {job.votes.saves.blame(causes)}"
+        ) from error
 
     if entry.save.timeline == _model.FOREIGN:
         return together("read", lambda: _read_foreign(job, entry, target, partial))
-    reader = job.reader(entry)
+    reader, save = job.reader(entry), entry.save
+    summary = PrivateSummary([None] * save.processes, [])
 
     def summarise() -> None:
         if job.index != 0:
@@ -132,16 +136,15 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         if not entry.recoverable:
             lost = [bundle for bundle in entry.save.bundles if bundle not in entry.holders]
             raise Damage(f"no host has {', nor '.join(map(reader.contents, lost[:3]))}")
-        job.notice = _base.encode_record(_reading.summarise_private(reader))
+        nonlocal summary
+        summary = _reading.summarise_private(reader)
+        reply = Reply("the summary of the save", _base.encode_record(summary))
+        job.peers.services["summary"] = lambda _: reply
 
     def read() -> Restored:
-        save = entry.save
-        if not save.private:
-            summary = PrivateSummary([None] * save.processes, [])
-        elif job.index == 0:
-            summary = _base.decode_record(job.notice, "the summary of the save", PrivateSummary)
-        else:
-            summary = job.peer(0).client.fetch({"ask": "notice"}, PrivateSummary)
+        nonlocal summary
+        if save.private and job.index != 0:
+            summary = job.peers[0].client.fetch({"ask": "summary"}, PrivateSummary)
         private = save.shared + job.index % save.processes
         resized = save.processes != job.size
         saved = _reading.saved_leaves(reader, private, summary.differing, resized)

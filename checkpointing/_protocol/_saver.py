@@ -47,8 +47,8 @@ class Saver:
     halfway. Whatever belongs together is assigned in one statement, for the same reason.
     """
 
-    def __init__(self, job: Job, catalog: Catalog) -> None:
-        self._job = job
+    def __init__(self, job: Job, catalog: Catalog, start: str) -> None:
+        self._job, self._recreated = job, start == "recreated"
         self.storage = Storage()
         self.stats: collections.deque[SaveStats] = collections.deque(maxlen=_RECENT_SAVES)
         self.error: CheckpointError | None = None  # Of the last local save.
@@ -60,16 +60,16 @@ class Saver:
         self._pacer = _pacing.Pacer(budget) if budget else None
         self._interval = 1
         self._background_cpu = 0.0
-        self.history = self._resumed(catalog, catalog.latest, job.is_new)
+        self.history = self._resumed(catalog, catalog.latest, start == "new")
         self.view = self._view(self.history, None)
 
     def _resumed(self, catalog: Catalog, base: int | None, fresh: bool = False) -> History:
         job = self._job
-        timeline = None if fresh and catalog.timeline else job.new_id()
+        timeline = None if fresh and catalog.timeline else next(job.ids)
         history = History.resumed(catalog, base, job.options, timeline)
         if not job.persistent:
             return dataclasses.replace(history, owed=())
-        return dataclasses.replace(history, due=job.recreated and not history.persistent)
+        return dataclasses.replace(history, due=self._recreated and not history.persistent)
 
     def _view(self, history: History, last_due: int | None) -> StepView:
         persistent = sorted({*history.persistent, *(e.save.step for e in self._uploading)})
@@ -89,7 +89,9 @@ class Saver:
     def begin_restore(self, step: int | None) -> None:
         """Waits for the save and the upload in flight, and for every process to ask for `step`."""
         self.wait()
-        asked = self._call("restore", lambda steps: steps, step, self._job.saves.store_timeout)
+        asked = self._call(
+            "restore", lambda steps: steps, step, self._job.votes.saves.store_timeout
+        )
         if len(asked) > 1:
             steps = " and ".join(f"step={step}" for step in asked[:2])
             raise _restore.Refusal(
@@ -148,10 +150,10 @@ class Saver:
         with _base.phase(stats, "wait"):
             self.settle()
         self.raise_error()
-        if job.saves.abandoned:
+        if job.votes.saves.abandoned:
             raise CheckpointError(
                 f"{_commit.failure(step)}, because this manager has stopped: "
-                f"{job.saves.abandoned}\nClose it, and make a new one to go on."
+                f"{job.votes.saves.abandoned}\nClose it, and make a new one to go on."
             )
         period = job.options.persistent.keep_period
         milestone = upload and (force or bool(period and step % period == 0))
@@ -188,7 +190,9 @@ class Saver:
             plan = self._plan
             warm = plan and plan.treedef == treedef and plan.signature == _pytree.signature(leaves)
             if not plan or not warm:
-                plan = self._plan = Plan(state, job.index, job.locations, job.options.local.copies)
+                plan = self._plan = Plan(
+                    state, job.index, job.peers.locations, job.options.local.copies
+                )
             staged.plan, stats.bytes["snapshot"] = plan, plan.size
             try:
                 staged.snapshot = Snapshot(plan, leaves.copy(), own)
@@ -262,9 +266,9 @@ class Saver:
             self.error = _group.failure(
                 committed if staged.committed else _commit.failure(step), error
             )
-            if not job.saves.abandoned:
+            if not job.votes.saves.abandoned:
                 logging.error("%s", self.error)
-            job.stop_unless_shared(error)
+            job.votes.stop_unless_shared(error)
         if staged.committed:
             return
         if staged.upload and not staged.refused:
@@ -283,8 +287,8 @@ class Saver:
             return
         history, entries = self.history.next_upload()
         if entries:
-            upload = Upload(job, job.uploads, entries, self.storage, self.stats.copy())
-            task = Task(job.uploading, functools.partial(job.guarded, upload.run))
+            upload = Upload(job, job.votes.uploads, entries, self.storage, self.stats.copy())
+            task = Task(job.uploading, functools.partial(job.votes.guarded, upload.run))
             self.history, self._running = history, _Running(upload, task)
             task.start()
 
@@ -321,7 +325,7 @@ class Saver:
                 raise CheckpointError(f"Another process did not call {call}. Call alike on all.")
             return work(ballots)
 
-        task = self._task = Task(job.saving, functools.partial(job.guarded, meet_and_work))
+        task = self._task = Task(job.saving, functools.partial(job.votes.guarded, meet_and_work))
         task.wait()
         self.settle()
         if task.error:

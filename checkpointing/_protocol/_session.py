@@ -34,7 +34,7 @@ class Session:
     """
 
     def __init__(self, job: Job, saver: Saver) -> None:
-        self._job, self._saver, self._pid = job, saver, os.getpid()
+        self.job, self.saver, self._pid = job, saver, os.getpid()
         self._rescue = Rescue(job, saver)
         self._ending: Task | None = None
         self._reported = False  # Whether the caller has been told how it ended.
@@ -66,45 +66,45 @@ class Session:
             try:
                 return work()
             except BaseException as error:
-                self._job.abandon(error)  # Or the others would wait until their timeout.
+                self.job.abandon(error)  # Or the others would wait until their timeout.
                 raise
             finally:
                 self._release()
 
-        self._ending = self._ending or Task(self._job.saving, end)
+        self._ending = self._ending or Task(self.job.saving, end)
         self._ending.start()
         return self._ending
 
     def _release(self) -> None:
-        self._job.close()
+        self.job.close()
         _sessions.pop(self, None)
 
     def close(self) -> None:
         try:
             if self._forked or self._reported:
                 return
-            self._saver.wait(0)  # Starts a save whose caller was interrupted.
+            self.saver.wait(0)  # Starts a save whose caller was interrupted.
             ending = self._end(self._close_soon() or self._close)
             ending.wait()
             self._release()
-            self._saver.settle()
+            self.saver.settle()
             self.watch.close()
             self._reported = True
         except BaseException:
             self.watch.close()
             raise
-        if error := self._saver.error or ending.result or ending.error:
+        if error := self.saver.error or ending.result or ending.error:
             raise error if isinstance(error, barrier.BarrierError) else _failure(error)
 
     def _close_soon(self) -> Callable[[], BaseException | None] | None:
         """After a SIGTERM and before the agreed step, the others may never come to `close`."""
-        job, error = self._job, sys.exception()
+        job, error = self.job, sys.exception()
         if job.size == 1 or not job.persistent or self.watch.step is not None or self._ending:
             return None
         if not self.watch.signalled:
             return None
         if error:  # As in a `finally`. The others may not even come to the save in flight.
-            self._saver.wait(_GRACE)
+            self.saver.wait(_GRACE)
             self._rescue.announce(error)
 
         def rescue() -> BaseException | None:
@@ -115,11 +115,11 @@ class Session:
 
     def _close(self) -> BaseException | None:
         try:
-            self._saver.upload_the_rest()
-            return self._saver.upload_error
+            self.saver.upload_the_rest()
+            return self.saver.upload_error
         except BaseException as error:
             self._rescue.announce(error)
-            self._job.stop_unless_shared(error)
+            self.job.votes.stop_unless_shared(error)
             failure = self._rescue.run()
             if isinstance(error, barrier.BarrierError):  # It names the process that is missing.
                 return error if failure or isinstance(error, barrier.BarrierTimeout) else None
@@ -128,14 +128,14 @@ class Session:
     def leave(self) -> None:
         """Ends as after a clean exit, in the background. Safe in any thread."""
         if not self._forked:
-            self._saver.wait(0)
+            self.saver.wait(0)
             self._end(functools.partial(self._leave, None))
             self.watch.close()
 
     def _leave(self, error: BaseException | None) -> BaseException | None:
         self._rescue.announce(error)
         failure = self._rescue.run()
-        for problem in (None if error else self._saver.error, failure and _failure(failure)):
+        for problem in (None if error else self.saver.error, failure and _failure(failure)):
             if problem:
                 logging.error("The manager was not closed, and cannot raise this: %s", problem)
         return failure
@@ -148,13 +148,13 @@ class Session:
     def start_abandoning(self, error: BaseException) -> None:
         if self._forked or self not in _sessions:
             return
-        job, preempted = self._job, self.watch.signalled
+        job, preempted = self.job, self.watch.signalled
         if self._ending:
             self._patience = job.options.timeout if preempted else self._patience
             return
         self._reported = True  # A later `close` must not hide the error.
         # At the agreed step of a preemption every process saves, and that save is worth a wait.
-        self._saver.wait(_GRACE if self.watch.step is None else max(_GRACE, job.stall))
+        self.saver.wait(_GRACE if self.watch.step is None else max(_GRACE, job.peers.stall))
         if job.persistent and (preempted or self._rescue.announced):
             if preempted:
                 message = "Uploading the newest step, as a SIGTERM came before this error: %s"
@@ -165,7 +165,7 @@ class Session:
         else:
             job.abandon(error)
             self._patience = 4 * _GRACE
-            self._end(lambda: self._saver.wait_for_upload(2 * _GRACE))
+            self._end(lambda: self.saver.wait_for_upload(2 * _GRACE))
 
     def finish_abandoning(self, error: BaseException, exiting: bool = False) -> None:
         if self._forked:
@@ -173,13 +173,13 @@ class Session:
         # If the exception has only interrupted `close`, that goes on as long as the process does.
         if self._ending and (self._reported or exiting):
             if not self._ending.wait(self._patience):
-                self._job.abandon(error)
+                self.job.abandon(error)
                 self._ending.wait(_GRACE)
             self._release()
         self.watch.close()
 
     def wait_if_ending_in(self, directory: pathlib.Path | None) -> None:
-        here = directory is None or self._job.directory.resolve() == directory.resolve()
+        here = directory is None or self.job.lease.directory.resolve() == directory.resolve()
         if self._ending and here and not self._forked:
             self._ending.wait()
             self._release()

@@ -92,7 +92,10 @@ def test_a_job_serves_by_id_only_and_ignores_strangers(tmp_path):
         s.save(manager, [1])
         manager.wait_until_finished()
         job = manager._job
-        client, save = job.peer(1 - jax.process_index()).client, job.local.slots[0].manifest.save.id
+        client, save = (
+            job.peers[1 - jax.process_index()].client,
+            job.local.slots[0].manifest.save.id,
+        )
         assert client._address[0] == "127.0.0.1"
         with pytest.raises(Damage):
             client.fetch({"ask": "describe", "save": "../../etc/passwd", "bundle": 0}, dict)
@@ -127,7 +130,7 @@ def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, remote):
         s.once(testing.wipe_host, s.host(root, 1))
         with s.manager(root) as manager:
             assert (s.check(manager, 2).sources["local"] == 0) == (me == 1)
-            print(*(host for host, _ in manager._job._addresses))
+            print(*(host for host, _ in manager._job.peers._addresses))
         """,
     )
     environment = {**os.environ, **ONE_DEVICE, "PYTHONPATH": str(ROOT)}

@@ -1,0 +1,154 @@
+"""How the processes open a manager: they compare options, take leases, and find each other."""
+
+import itertools
+import os
+import pathlib
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import msgspec
+from absl import logging
+
+from muster.checkpointing import _base, _local, _model
+from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Worker
+from muster.checkpointing._local import Lease, LocalTier, OwnSlots
+from muster.checkpointing._model import Location
+from muster.checkpointing._persistent import PersistentTier
+from muster.checkpointing._protocol import _job, _runs, _session, _survey
+from muster.checkpointing._protocol._group import Group
+from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._protocol._peers import Peers
+from muster.checkpointing._protocol._relay import RelayGroup
+from muster.checkpointing._protocol._saver import Saver
+from muster.checkpointing._protocol._session import Session
+from muster.checkpointing._protocol._votes import Votes
+from muster.runtime import _internal as _runtime
+
+
+class _Proposal(msgspec.Struct):
+    settings: dict[str, Any]
+    keys: tuple[str, str] | None  # From process 0: the job's id, and its secret.
+
+
+class _Introduction(msgspec.Struct):
+    location: Location
+    address: str
+    runs: _runs.Report
+
+
+def open_session(
+    local: str | os.PathLike[str],
+    persistent: str | os.PathLike[str] | None,
+    options: CheckpointManagerOptions,
+    verify: bool,
+) -> Session:
+    """Collective. With `verify`, a local step counts only if all its checksums are right."""
+    votes = Votes(options, persistent is not None)
+    cleanups: list[Callable[[], None]] = []
+    try:
+        directory = _local.local_path(local)
+        tier = None if persistent is None else PersistentTier(persistent, options.persistent)
+        _session.wait_for_ending(directory)
+        job, start = _open_job(options, votes, directory, tier, cleanups)
+        return Session(job, Saver(job, _survey.survey(job, votes.saves, verify), start))
+    except BaseException as error:
+        if not isinstance(error, CheckpointError):  # That kind has been raised on every process.
+            votes.abandon(error)
+        _job.clean_up(cleanups)
+        raise
+
+
+def _open_job(
+    options: CheckpointManagerOptions,
+    votes: Votes,
+    directory: pathlib.Path,
+    persistent: PersistentTier | None,
+    cleanups: list[Callable[[], None]],
+) -> tuple[Job, str]:
+    """Also returns whether the run is "new", "found" or "recreated"."""
+    group = votes.saves
+    name, secret = _agree_on_options(group, options, persistent)
+    with group.together("lease", f"Cannot use the local directory {directory}"):
+        lease = Lease(directory, name, group.index)
+        cleanups.append(lease.release)
+        lease.refuse_others()
+    sharers = lease.sharers()
+    hosts = _introduce(group, directory, persistent, sharers[0])
+    locations = [host.location for host in hosts]
+    _warn_if_few_hosts(group, locations, options.local.copies)
+    run, start = _runs.choose(group, persistent, [host.runs for host in hosts], name)
+    lease.name_run(run)
+    local = LocalTier(_local.run_path(directory, run), sharers.index(group.index), len(sharers))
+    cleanups.append(local.close)
+    with group.together("threads", "Cannot start"):
+        cleanups.append((saving := Worker("save")).stop)
+        cleanups.append((uploading := Worker("upload")).stop)
+        if group.index == sharers[0]:
+            _runs.deal_with_others(directory, run, options.local.remove_other_runs)
+    peers = Peers(group, locations, [host.address for host in hosts], secret, OwnSlots(local))
+    cleanups.append(peers.close)
+    job = Job(
+        id=name,
+        index=group.index,
+        size=group.size,
+        options=options,
+        votes=votes,
+        peers=peers,
+        relay=RelayGroup(peers, group.timeout, group.store_timeout),
+        lease=lease,
+        local=local,
+        persistent=persistent,
+        saving=saving,
+        uploading=uploading,
+        ids=map(f"{name}-{{}}".format, itertools.count()),
+        cleanups=cleanups,
+    )
+    return job, start
+
+
+def _agree_on_options(
+    group: Group, options: CheckpointManagerOptions, persistent: PersistentTier | None
+) -> tuple[str, bytes]:
+    """Returns the job's id and secret."""
+    own = _base.comparable_options(options)
+    own["persistent_directory"] = str(persistent and persistent.root)
+    keys = (_model.new_id(), secrets.token_hex(32)) if group.index == 0 else None
+    (_, first), *others = group.vote("open", _Proposal(own, keys), _Proposal)
+    for process, other in others:
+        for name, expected in first.settings.items():
+            if (found := other.settings.get(name)) != expected:
+                raise ValueError(
+                    f"{name} is {expected!r} on process 0, but {found!r} on process {process}. "
+                    "Give every process the same."
+                )
+    assert first.keys
+    return first.keys[0], bytes.fromhex(first.keys[1])
+
+
+def _introduce(
+    group: Group, directory: pathlib.Path, persistent: PersistentTier | None, host: int
+) -> list[_Introduction]:
+    """`host` is the first process that shares this one's directory."""
+
+    def introduction() -> _Introduction:
+        # Containers on one machine have their own host names, but share its boot id.
+        machine = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        coordinator = _runtime.coordinator()
+        return _Introduction(
+            Location(_runtime.slice_of(jax.local_devices()[0]), machine, host),
+            _local.route_to(coordinator.address.rpartition(":")[0]) if coordinator else "",
+            _runs.report(directory, persistent, group.index, group.index == host),
+        )
+
+    return group.gather("hosts", "Cannot start", introduction, _Introduction, group.store_timeout)
+
+
+def _warn_if_few_hosts(group: Group, locations: list[Location], copies: int) -> None:
+    if (hosts := len({location.host for location in locations})) < copies and group.index == 0:
+        logging.warning(
+            "copies=%d, but the job has %d host(s), so local checkpoints survive the loss of "
+            "only %d. Processes that share a local directory count as one host.",
+            *(copies, hosts, hosts - 1),
+        )
