@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from muster.checkpointing import _base, _protocol
 from muster.checkpointing._base import CheckpointManagerOptions, SaveStats
+from muster.checkpointing._persistent import Storage
 from muster.checkpointing._protocol import Restored
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import Point, check_integer
@@ -50,11 +51,7 @@ class CheckpointManager:
         self._session = _protocol.open_session(
             local_directory, persistent_directory, options, self._verify_on_open
         )
-        self._job, self._saver, self._watch = (
-            self._session.job,
-            self._session.saver,
-            self._session.watch,
-        )
+        self._saver, self._watch = self._session.saver, self._session.watch
         weakref.finalize(self, self._session.leave).atexit = False  # The session sees to the exit.
 
     def save(
@@ -80,31 +77,10 @@ class CheckpointManager:
         Raises:
             CheckpointError: The previous local save failed. This step is then not saved.
         """
-        step, saver = self._step(step), self._saver
+        step = self._step(step)
         self._watch.reached(step)
         force = bool(force) or step == self._watch.step
-        latest = saver.view.latest()
-        if latest is not None and (step < latest or (step == latest and force)):
-            saver.settle()  # If that save has failed, it no longer counts.
-            saver.raise_error()
-        view = saver.view
-        latest = view.latest()
-        if latest is not None and step < latest:
-            raise ValueError(
-                f"Cannot save step {step}: the latest step is {latest}. To go back, "
-                "restore an earlier step first. To start over, use empty directories."
-            )
-        if step == latest and not force:
-            return False
-        if step in view.local_steps() and not saver.needs_timeline_for(step):
-            saved = saver.persist(step)
-        else:
-            upload = view.upload_due(step) or (force and view.has_persistent)
-            if saved := force or upload or view.local_due(step):
-                saver.save(step, state, process_state, custom_metadata, force, upload)
-        if saved and not self._job.options.enable_async_checkpointing:
-            saver.settle(uploads=True)
-            saver.raise_error()
+        saved = self._saver.save(step, force, state, process_state, custom_metadata)
         _runtime.invite_spare()
         return saved
 
@@ -128,22 +104,9 @@ class CheckpointManager:
             CheckpointError: Nothing can be recovered, or a peer or the store cannot be reached.
             ValueError: The target does not match. The message has the leaf's path.
         """
-        self._check_open()
+        self._session.check_open()
         step = None if step is None else self._step(step)
-        job = self._job
-        try:
-            self._saver.begin_restore(step)
-            with _protocol.collector_paused():
-                catalog = _protocol.survey(job, job.votes.saves)
-                restored = _protocol.restore(job, catalog, target, step, bool(partial))
-            if restored:
-                self._saver.resume(catalog, restored.step)
-        except _protocol.Refusal:
-            raise
-        except BaseException as error:
-            job.votes.stop_unless_shared(error)
-            raise
-        return restored
+        return _protocol.restore(self._session.job, self._saver, target, step, bool(partial))
 
     def latest_step(self) -> int | None:
         """The newest step in any tier, counting a save as soon as it is accepted."""
@@ -173,12 +136,12 @@ class CheckpointManager:
         """Waits for the save and the upload in flight, and then does `check_for_errors`."""
         self._session.check_process()
         self._saver.wait()
-        self._saver.wait_for_upload()
+        self._saver.uploads.wait()
         self.check_for_errors()
 
     def check_for_errors(self) -> None:
         """Raises `CheckpointError` if the last local save or the last upload has failed."""
-        if error := self._saver.error or self._saver.upload_error:
+        if error := self._saver.error or self._saver.uploads.error:
             raise error
 
     def save_stats(self) -> list[SaveStats]:
@@ -216,12 +179,27 @@ class CheckpointManager:
         else:
             self._session.abandon(error)
 
-    def _check_open(self) -> None:
-        self._session.check_open()
-
     def _step(self, step: int) -> int:
-        self._check_open()
+        self._session.check_open()
         step = check_integer("step", step, 0)
         if step > _LARGEST_STEP:
             raise ValueError(f"step must be below 2**63, but is {step}.")
         return step
+
+
+class AdapterManager(CheckpointManager):
+    """What an Orbax adapter needs beyond the public interface."""
+
+    # Orbax's callers pass `latest_step()` to `restore`, which then may not fall back.
+    _verify_on_open = True
+
+    def check_open(self) -> None:
+        self._session.check_open()
+
+    def use_storage(self, storage: Storage) -> None:
+        """Applies Orbax's storage settings to the uploads that start from now on."""
+        self._saver.uploads.storage = storage
+
+    def held_steps(self) -> set[int]:
+        """Every step that a restart could find, including those about to be deleted."""
+        return self._saver.view.held()

@@ -38,12 +38,6 @@ __all__ = [
 ]
 
 
-class _VerifyingManager(_manager.CheckpointManager):
-    """Orbax's callers pass `latest_step()` to `restore`, which then may not fall back."""
-
-    _verify_on_open = True
-
-
 class CheckpointManager:
     """Takes the arguments of Orbax's emergency `CheckpointManager`, and has its methods."""
 
@@ -71,7 +65,7 @@ class CheckpointManager:
             )
         self.global_mesh, self._abstract_state, self._logger = global_mesh, abstract_state, logger
         self._options = _translate(options, replicas=global_mesh.devices.shape[self._axis])
-        self._manager = _VerifyingManager(
+        self._manager = _manager.AdapterManager(
             local_directory, persistent_directory, options=self._options
         )
         self.directory = epath.Path(persistent_directory)
@@ -115,7 +109,7 @@ class CheckpointManager:
         due = self.should_save(step) or (force and (latest is None or step > latest))
         if due and args.get("dataset") is not None:
             self._save_dataset(step, args.dataset, custom_metadata)
-        self._manager._saver.storage = storage
+        self._manager.use_storage(storage)
         saved = self._manager.save(step, state, custom_metadata=custom_metadata, force=force)
         if saved and self._logger:
             self._logger.log_entry(dataclasses.asdict(self._manager.save_stats()[-1]))
@@ -123,8 +117,7 @@ class CheckpointManager:
 
     def _save_dataset(self, step: int, args: Any, custom_metadata: dict[str, Any] | None) -> None:
         datasets = self._dataset_manager()
-        # The oldest step is gone only once the save in flight has committed.
-        needed = {*self.all_steps(), *self._manager._saver.view.held} - {step}
+        needed = self._manager.held_steps() - {step}
         for old in set(datasets.all_steps()) - needed:
             if old <= step:  # Later ones count until this save has abandoned them.
                 datasets.delete(old)
@@ -163,7 +156,7 @@ class CheckpointManager:
 
     def reload(self) -> None:
         """Only this manager writes to its directories, so its view is never stale."""
-        self._manager._check_open()
+        self._manager.check_open()
 
     def wait_until_finished(self) -> None:
         self._manager.wait_until_finished()

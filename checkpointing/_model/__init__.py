@@ -12,7 +12,7 @@ from muster.checkpointing._model._catalog import (
     UploadMark,
     join_catalog,
 )
-from muster.checkpointing._model._history import History, cut_short, retained
+from muster.checkpointing._model._history import History
 from muster.checkpointing._model._layout import (
     Arena,
     Box,
@@ -58,5 +58,6 @@ from muster.checkpointing._model._leaves import (
     spec_of,
 )
 from muster.checkpointing._model._placement import Location, Replicas, place_bundles
+from muster.checkpointing._model._retention import cut_short, retained
 from muster.checkpointing._model._shardings import ShardingRecord, rebuild_sharding
 from muster.checkpointing._model._timeline import FOREIGN, SaveInfo, Timeline, new_id

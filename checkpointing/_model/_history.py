@@ -8,8 +8,9 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from muster.checkpointing._base import CheckpointManagerOptions, PersistentCheckpointOptions
-from muster.checkpointing._model._catalog import Catalog, Entry
+from muster.checkpointing._base import CheckpointManagerOptions
+from muster.checkpointing._model._catalog import Catalog, Entry, UploadMark
+from muster.checkpointing._model._retention import cut_short
 from muster.checkpointing._model._timeline import Timeline
 
 
@@ -21,6 +22,7 @@ class History:
     persistent: tuple[int, ...]
     newest: Entry | None  # What `close` must make persistent.
     owed: tuple[Entry, ...]  # To be uploaded as these very saves, oldest first.
+    uploading: tuple[Entry, ...]  # What the running upload was given.
     due: bool  # An upload has fallen due, which the next save may stand in for.
     # Until a save has committed, the ids of the saves whose slots it must not take.
     spared: frozenset[str] | None
@@ -51,36 +53,52 @@ class History:
             persistent=tuple(sorted({entry.save.step for entry in earlier if entry.stored})),
             newest=usable[-1] if usable else None,
             owed=tuple(owed),
+            uploading=(),
             due=False,
-            spared=ids([*kept, *owed, *later]),
+            spared=_ids([*kept, *owed, *later]),
             stranded=base is None and catalog.has_traces,
-            damaged=ids([entry for entry in catalog.live if entry.damaged]),
+            damaged=_ids([entry for entry in catalog.live if entry.damaged]),
         )
 
-    def agreed(self) -> "History":
-        """A save has begun, and may record its timeline even if it then fails."""
-        return self if self.recorded else replace(self, newest=self.kept[-1] if self.kept else None)
+    def agreed(self, marks: Collection[UploadMark]) -> tuple["History", UploadMark]:
+        """The processes have agreed to a save, and proposed `marks`. Returns the save's mark."""
+        due = self.due or any(marks)
+        mark: UploadMark = "due" if any(marks) or (due and not self.uploading) else None
+        # A first save may record its timeline even if it then fails, which abandons later steps.
+        newest = self.newest if self.recorded else self.kept[-1] if self.kept else None
+        return replace(self, newest=newest, due=due), "keep" if "keep" in marks else mark
 
-    def committed(self, entry: Entry, keep: int, due: bool, milestone: bool) -> "History":
+    def committed(self, entry: Entry, keep: int, mark: UploadMark) -> "History":
         kept = (*self.kept, entry)[-keep:]
         # A step that is saved a second time is persistent only once that save is.
         persistent = tuple(step for step in self.persistent if step != entry.save.step)
-        history = replace(self, recorded=True, kept=kept, newest=entry, spared=None, due=due)
-        return replace(history, persistent=persistent).owing(entry if milestone else None)
+        history = replace(self, recorded=True, kept=kept, newest=entry, spared=None)
+        return replace(history, persistent=persistent).owing(entry if mark == "keep" else None)
+
+    def failed(self, was_due: bool, in_doubt: bool) -> "History":
+        """A save has failed. It is `in_doubt` if a restart may yet find it committed.
+
+        Its slot is then left alone until the next save needs it.
+        """
+        spared = (self.spared or self.held) if in_doubt else self.spared
+        return replace(self, due=self.due or was_due, spared=spared)
+
+    def closing(self) -> "History":
+        return replace(self.owing(self.newest), due=False)
 
     def is_persistent(self, entry: Entry) -> bool:
         return bool(entry.stored) or entry.save.step in self.persistent
 
     def owing(self, entry: Entry | None) -> "History":
-        if not entry or self.is_persistent(entry) or entry.save.id in ids(self.owed):
+        if not entry or self.is_persistent(entry) or entry.save.id in _ids(self.owed):
             return self
         return replace(self, owed=tuple(sorted([*self.owed, entry], key=lambda e: e.save.step)))
 
-    def next_upload(self) -> tuple["History", tuple[Entry, ...]]:
-        """The saves to upload now, given that no upload is running."""
+    def with_next_upload(self) -> "History":
+        """Begins to upload what is owed, or else the newest save if an upload is due."""
         entries = self.owed or (self.kept[-1:] if self.due else ())
         covered = bool(entries) and entries[-1:] == self.kept[-1:]
-        return replace(self, due=self.due and not covered), entries
+        return replace(self, uploading=entries, due=self.due and not covered)
 
     def uploaded(
         self, over: Collection[str], steps: Sequence[int] | None, whole: bool
@@ -94,44 +112,23 @@ class History:
         """
         owed = tuple(entry for entry in self.owed if entry.save.id not in over)
         persistent = self.persistent if steps is None else tuple(steps)
-        return replace(self, owed=owed, persistent=persistent, due=self.due or not whole)
+        due = self.due or not whole
+        return replace(self, owed=owed, uploading=(), persistent=persistent, due=due)
 
-    def overflow(self, uploading: Sequence[Entry] = ()) -> list[Entry]:
-        """The saves that wait for the store and no longer have room: one slot is for uploads."""
-        waiting = {entry.save.id: entry for entry in (*uploading, *self.owed)}
-        kept = ids(self.kept)
-        return [entry for name, entry in waiting.items() if name not in kept][:-1]
+    @property
+    def overflow(self) -> list[Entry]:
+        """The saves that wait for the store and have no room, since one slot is for uploads."""
+        waiting = {entry.save.id: entry for entry in (*self.uploading, *self.owed)}
+        return [entry for name, entry in waiting.items() if name not in _ids(self.kept)][:-1]
 
     def without(self, entries: Sequence[Entry]) -> "History":
-        return replace(self, owed=tuple(e for e in self.owed if e.save.id not in ids(entries)))
+        return replace(self, owed=tuple(e for e in self.owed if e.save.id not in _ids(entries)))
 
-    def held(self, uploading: Sequence[Entry] = ()) -> frozenset[str]:
-        return ids([*self.kept, *self.owed, *uploading])
-
-    def in_doubt(self, uploading: Sequence[Entry]) -> "History":
-        """A save has failed that a restart may find committed. The next save takes its slot."""
-        return replace(self, spared=self.spared or self.held(uploading))
+    @property
+    def held(self) -> frozenset[str]:
+        """The ids of the saves that need their slots."""
+        return _ids([*self.kept, *self.owed, *self.uploading])
 
 
-def ids(entries: Sequence[Entry]) -> frozenset[str]:
+def _ids(entries: Sequence[Entry]) -> frozenset[str]:
     return frozenset(entry.save.id for entry in entries)
-
-
-def retained(steps: list[int], options: PersistentCheckpointOptions) -> list[int]:
-    """The steps, given in order, that retention keeps."""
-    newest, period = set(steps[-(options.max_to_keep or len(steps)) :]), options.keep_period
-    return [step for step in steps if step in newest or (period and step % period == 0)]
-
-
-def cut_short(entries: Sequence[Entry], options: PersistentCheckpointOptions) -> list[Entry]:
-    """Among recoverable saves, oldest first, those whose upload a crash has prevented."""
-    stored = {entry.save.step for entry in entries if entry.stored}
-    latest = {entry.save.step: entry for entry in entries}  # Of two saves of a step, the later.
-
-    def is_missed(entry: Entry) -> bool:
-        step = entry.save.step
-        if entry.upload == "keep":  # The mark stays after retention has deleted the step.
-            return step in retained(sorted({*stored, step}), options)
-        return bool(entry.upload) and step > max(stored, default=-1)
-
-    return [entry for entry in latest.values() if not entry.stored and is_missed(entry)]

@@ -4,5 +4,4 @@ It is the only floor that votes.
 """
 
 from muster.checkpointing._protocol._opening import open_session
-from muster.checkpointing._protocol._restore import Refusal, Restored, collector_paused, restore
-from muster.checkpointing._protocol._survey import survey
+from muster.checkpointing._protocol._restore import Restored, restore

@@ -1,33 +1,16 @@
-"""The background half of a local save: checksum, agree, copy, vote, record."""
-
-import dataclasses
+"""The votes of a local save: the processes agree on it, place their copies, and commit it."""
 
 import msgspec
 
 from muster.checkpointing import _base, _model, _reading
-from muster.checkpointing._base import CheckpointError, SaveStats
+from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._local import Extent, Manifest, Slot
 from muster.checkpointing._model import Encoded, Entry, SaveInfo, Timeline, UploadMark
 from muster.checkpointing._protocol import _group
 from muster.checkpointing._protocol._job import Job
-from muster.checkpointing._pytree import Plan, Snapshot
+from muster.checkpointing._protocol._staging import StagedSave
+from muster.checkpointing._pytree import Plan
 from muster.checkpointing._reading import Reader
-
-
-@dataclasses.dataclass
-class StagedSave:
-    """What the calling thread hands over. Either the three last fields are set, or `error` is."""
-
-    stats: SaveStats
-    force: bool
-    upload: UploadMark
-    committed: bool = False
-    metadata: Encoded | None = None
-    error: BaseException | None = None
-    refused: bool = False  # The error is bad input, and the caller has it already.
-    plan: Plan | None = None
-    snapshot: Snapshot | None = None
-    slot: Slot | None = None
 
 
 class Ballot(msgspec.Struct, omit_defaults=True, kw_only=True):

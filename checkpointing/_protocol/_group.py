@@ -134,13 +134,14 @@ class BarrierGroup(Group):
         self._scope, self._coordinator = scope, _runtime.coordinator()
 
     @property
-    def connected(self) -> bool:
-        """After `jax.distributed.shutdown`, a barrier would take this process for the whole job."""
-        return self.size > 1 and _runtime.coordinator() is self._coordinator
+    def coordinator(self) -> _runtime.Coordinator | None:
+        """None in a job of one process, and after `jax.distributed.shutdown`."""
+        connected = self.size > 1 and _runtime.coordinator() is self._coordinator
+        return self._coordinator if connected else None
 
     def check(self) -> None:
         super().check()
-        if self.size > 1 and not self.connected:
+        if self.size > 1 and not self.coordinator:  # A barrier would pass with nobody else there.
             raise barrier.BarrierError("JAX's distributed runtime has been shut down.")
 
     def _vote(self, name: str, ballot: Any, timeout: float) -> list[tuple[int, Any]]:
@@ -153,7 +154,7 @@ class BarrierGroup(Group):
 
     def abandon(self, error: BaseException | None) -> None:
         super().abandon(error)
-        if self.connected:
+        if self.coordinator:
             _barrier.abandon_scope(self._scope, error)
 
 

@@ -17,8 +17,10 @@ def interval_for(budget: float, save_seconds: float, step_seconds: float) -> int
 
 
 class Pacer:
-    def __init__(self, budget: float) -> None:
-        self._budget = budget
+    def __init__(self, budget: float | None) -> None:
+        self.budget = budget
+        self.interval = 1  # The one that the processes last agreed on.
+        self.background_cpu = 0.0  # Seconds that the last save took after it had returned.
         self._saves: collections.deque[float] = collections.deque(maxlen=_WINDOW)
         self._steps: collections.deque[float] = collections.deque(maxlen=_WINDOW)
         self._last: tuple[int, float] | None = None
@@ -40,8 +42,8 @@ class Pacer:
             self._saves.append(cost)
 
     def proposal(self) -> int | None:
-        if not self._saves or not self._steps:
+        if not self.budget or not self._saves or not self._steps:
             return None
         # A pause for evaluation must not pass for slow steps, but faster steps must count at once.
         step_seconds = min(statistics.median(self._steps), self._steps[-1])
-        return interval_for(self._budget, statistics.fmean(self._saves), step_seconds)
+        return interval_for(self.budget, statistics.fmean(self._saves), step_seconds)

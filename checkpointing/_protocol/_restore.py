@@ -13,23 +13,20 @@ from muster.checkpointing._base import CheckpointError, Damage
 from muster.checkpointing._local import Reply
 from muster.checkpointing._model import Catalog, Entry
 from muster.checkpointing._persistent import ForeignStep
-from muster.checkpointing._protocol import _group
+from muster.checkpointing._protocol import _group, _survey
 from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._protocol._saver import NOTHING_LEFT, Saver
 from muster.checkpointing._pytree import Assembly, Mismatch
 from muster.checkpointing._reading import PrivateSummary
 from muster.runtime._internal import printable
 
-NOTHING_LEFT = (
-    "This run has committed checkpoints, but none can be recovered. Bring back the missing "
-    "hosts or files, or use empty directories to start over."
-)
 _READ_ABANDONED = "`muster export --abandoned` reads such a step."
 _MOST_REASONS = 8
 
 T = TypeVar("T")
 
 
-class Refusal(ValueError):
+class _Refusal(ValueError):
     """Every process has refused the arguments of a restore."""
 
 
@@ -65,9 +62,32 @@ class Restored:
 
 
 def restore(
+    job: Job, saver: Saver, target: Any, step: int | None, partial: bool
+) -> Restored | None:
+    """Collective. The saver then goes on from the restored step."""
+    try:
+        asked = saver.call("restore", lambda steps: steps, step, job.votes.saves.store_timeout)
+        if len(asked) > 1:
+            steps = " and ".join(f"step={step}" for step in asked[:2])
+            raise _Refusal(f"Processes ask for different steps: {steps}. Pass the same on all.")
+        saver.settle(uploads=True)
+        with _collector_paused():
+            catalog = _survey.survey(job, job.votes.saves)
+            restored = _newest_whole(job, catalog, target, step, partial)
+        if restored:
+            saver.resume(catalog, restored.step)
+        return restored
+    except _Refusal:
+        raise
+    except BaseException as error:
+        job.votes.stop_unless_shared(error)
+        raise
+
+
+def _newest_whole(
     job: Job, catalog: Catalog, target: Any, step: int | None, partial: bool
 ) -> Restored | None:
-    """Collective. Marks the entries that turn out to be damaged."""
+    """Marks the entries that turn out to be damaged."""
     reasons = []
     for entry in [entry for entry in reversed(catalog.live) if step in (None, entry.save.step)]:
         try:
@@ -96,37 +116,35 @@ def restore(
     raise CheckpointError(NOTHING_LEFT + details)
 
 
+def _together(job: Job, entry: Entry, name: str, work: Callable[[], T]) -> T:
+    """All go on, all fall back, or all raise."""
+    step, group = entry.save.step, job.votes.saves
+    timeout = group.store_timeout if entry.stored else group.timeout
+    error: Exception | None = None
+    try:
+        result = work()
+    except Exception as caught:
+        error = caught
+    kind = next((k for k in (Damage, Mismatch) if isinstance(error, k)), CheckpointError)
+    text = error and (str(error) if kind is Mismatch else _group.cause(error))
+    ballot = (kind.__name__, str(text)) if error else None
+    if not (ballots := group.vote(name, ballot, tuple[str, str], timeout)):
+        return result
+    # Damage that one process has proved stands, whatever another could not reach.
+    for kind in (Damage, Mismatch, CheckpointError):
+        if causes := [(p, text) for p, (name, text) in ballots if name == kind.__name__]:
+            break
+    if kind is Damage:
+        raise Damage(group.blame(causes))
+    if kind is Mismatch:
+        own = str(error) if isinstance(error, Mismatch) else group.blame(causes)
+        raise _Refusal(f"Cannot restore step {step}: {own}")
+    raise CheckpointError(f"Cannot restore step {step}: {group.blame(causes)}") from error
+
+
 def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
-    step = entry.save.step
-    timeout = job.votes.saves.store_timeout if entry.stored else job.options.timeout
-
-    def together(name: str, work: Callable[[], T]) -> T:
-        """All go on, all fall back, or all raise."""
-        error: Exception | None = None
-        try:
-            result = work()
-        except Exception as caught:
-            error = caught
-        kind = next((k for k in (Damage, Mismatch) if isinstance(error, k)), CheckpointError)
-        text = error and (str(error) if kind is Mismatch else _group.cause(error))
-        ballot = (kind.__name__, str(text)) if error else None
-        if not (ballots := job.votes.saves.vote(name, ballot, tuple[str, str], timeout)):
-            return result
-        # Damage that one process has proved stands, whatever another could not reach.
-        for kind in (Damage, Mismatch, CheckpointError):
-            if causes := [(p, text) for p, (name, text) in ballots if name == kind.__name__]:
-                break
-        if kind is Damage:
-            raise Damage(job.votes.saves.blame(causes))
-        if kind is Mismatch:
-            own = str(error) if isinstance(error, Mismatch) else job.votes.saves.blame(causes)
-            raise Refusal(f"Cannot restore step {step}: {own}")
-        raise CheckpointError(
-            f"Cannot restore step {step}: {job.votes.saves.blame(causes)}"
-        ) from error
-
     if entry.save.timeline == _model.FOREIGN:
-        return together("read", lambda: _read_foreign(job, entry, target, partial))
+        return _together(job, entry, "read", lambda: _read_foreign(job, entry, target, partial))
     reader, save = job.reader(entry), entry.save
     summary = PrivateSummary([None] * save.processes, [])
 
@@ -155,11 +173,11 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         states = dict(enumerate(map(_model.decode_value, summary.process_states)))
         metadata = _model.decode_value(reader.header.metadata)
         taken = _sources(**reader.taken)
-        return Restored(step, assembly.build(), metadata, states, taken, (job.index, job.size))
+        return Restored(save.step, assembly.build(), metadata, states, taken, (job.index, job.size))
 
     if entry.save.private or not entry.recoverable:
-        together("summary", summarise)
-    return together("read", read)
+        _together(job, entry, "summary", summarise)
+    return _together(job, entry, "read", read)
 
 
 def _read_foreign(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
@@ -173,7 +191,7 @@ def _read_foreign(job: Job, entry: Entry, target: Any, partial: bool) -> Restore
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def _collector_paused() -> Iterator[None]:
     """A restore makes enough short-lived objects to set off a full collection, which can take
     longer than the restore itself."""
     enabled = gc.isenabled()

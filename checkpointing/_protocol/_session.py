@@ -14,7 +14,7 @@ from absl import logging
 
 from muster import barrier
 from muster.checkpointing._base import CheckpointError, Task
-from muster.checkpointing._protocol import _group
+from muster.checkpointing._protocol import _commit, _group
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._preemption import Watch
 from muster.checkpointing._protocol._rescue import Rescue
@@ -35,7 +35,7 @@ class Session:
 
     def __init__(self, job: Job, saver: Saver) -> None:
         self.job, self.saver, self._pid = job, saver, os.getpid()
-        self._rescue = Rescue(job, saver)
+        self._rescue = Rescue(job, saver.uploads)
         self._ending: Task | None = None
         self._reported = False  # Whether the caller has been told how it ended.
         self._patience = _GRACE  # Seconds that an exception waits for the ending.
@@ -115,8 +115,12 @@ class Session:
 
     def _close(self) -> BaseException | None:
         try:
-            self.saver.upload_the_rest()
-            return self.saver.upload_error
+            if self.saver.error and isinstance(self.saver.error.__cause__, barrier.BarrierError):
+                raise self.saver.error.__cause__  # Do not wait for a missing process a second time.
+            while _commit.meet(self.job, "close") is None:
+                pass  # Another process was a save ahead, and that save has now failed.
+            self.saver.uploads.flush()
+            return self.saver.uploads.error
         except BaseException as error:
             self._rescue.announce(error)
             self.job.votes.stop_unless_shared(error)
@@ -165,7 +169,10 @@ class Session:
         else:
             job.abandon(error)
             self._patience = 4 * _GRACE
-            self._end(lambda: self.saver.wait_for_upload(2 * _GRACE))
+            self._end(self._wait_for_upload)
+
+    def _wait_for_upload(self) -> None:
+        self.saver.uploads.wait(2 * _GRACE)
 
     def finish_abandoning(self, error: BaseException, exiting: bool = False) -> None:
         if self._forked:

@@ -1,26 +1,45 @@
-"""The job-wide view of the steps. It changes only inside collective calls, alike everywhere."""
+"""What the getters answer. It changes only inside collective calls, alike on every process."""
 
 import dataclasses
+import functools
+from typing import Self
 
+from muster.checkpointing import _model
 from muster.checkpointing._base import CheckpointManagerOptions
+from muster.checkpointing._model import History
 
 
 @dataclasses.dataclass(frozen=True)
 class StepView:
     options: CheckpointManagerOptions
     has_persistent: bool
-    local: list[int] = dataclasses.field(default_factory=list)
-    persistent: list[int] = dataclasses.field(default_factory=list)
-    held: list[int] = dataclasses.field(default_factory=list)  # Also those about to be deleted.
-    accepted: int | None = None  # A save whose outcome is not known everywhere yet.
-    last_due: int | None = None  # The last step that was due for the persistent tier.
+    history: History
     interval: int = 1  # For `max_overhead`.
+    last_due: int | None = None  # The last step that was due for the persistent tier.
+    accepted: int | None = None  # A save whose outcome is not known everywhere yet.
 
-    def accepting(self, step: int, upload: bool) -> "StepView":
+    def settled(self, history: History, interval: int) -> Self:
+        return dataclasses.replace(self, history=history, interval=interval, accepted=None)
+
+    def accepting(self, step: int, upload: bool) -> Self:
         return dataclasses.replace(self, accepted=step, last_due=step if upload else self.last_due)
 
+    @functools.cached_property
+    def persistent(self) -> list[int]:
+        """As it will be after the running upload and its retention."""
+        uploading = [entry.save.step for entry in self.history.uploading]
+        steps = sorted({*self.history.persistent, *uploading})
+        return _model.retained(steps, self.options.persistent) if uploading else steps
+
+    def held(self) -> set[int]:
+        """Every step that a restart could find, including those about to be deleted."""
+        history = self.history
+        entries = (*history.kept, *history.owed, *history.uploading)
+        return {*self.steps(), *history.persistent, *(entry.save.step for entry in entries)}
+
     def local_steps(self) -> list[int]:
-        steps = self.local + ([] if self.accepted is None else [self.accepted])
+        steps = [entry.save.step for entry in self.history.kept]
+        steps += [] if self.accepted is None else [self.accepted]
         return steps[-self.options.local.max_to_keep :]
 
     def steps(self) -> list[int]:

@@ -72,7 +72,7 @@ class Job:
         self.running.set()
         self.head = self.unconfirmed = None
         self.saved = False
-        Job.live[self.manager._job.persistent.store] = Job.live[s.host(root, host)] = self
+        Job.live[self.manager._session.job.persistent.store] = Job.live[s.host(root, host)] = self
 
     @classmethod
     def hook(cls, owner, name, key):

@@ -91,7 +91,7 @@ def test_a_job_serves_by_id_only_and_ignores_strangers(tmp_path):
     with s.manager(tmp_path) as manager:
         s.save(manager, [1])
         manager.wait_until_finished()
-        job = manager._job
+        job = manager._session.job
         client, save = (
             job.peers[1 - jax.process_index()].client,
             job.local.slots[0].manifest.save.id,
@@ -130,7 +130,7 @@ def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, remote):
         s.once(testing.wipe_host, s.host(root, 1))
         with s.manager(root) as manager:
             assert (s.check(manager, 2).sources["local"] == 0) == (me == 1)
-            print(*(host for host, _ in manager._job.peers._addresses))
+            print(*(host for host, _ in manager._session.job.peers._addresses))
         """,
     )
     environment = {**os.environ, **ONE_DEVICE, "PYTHONPATH": str(ROOT)}

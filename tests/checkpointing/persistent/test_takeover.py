@@ -76,7 +76,7 @@ def replace_a_job_paused_at(root, url, point, same_step):
             stack.enter_context(pause.hook(owner, name))
         stale = s.manager(root, store=url, hosts=["stale"], max_to_keep=1)
         restore(stale, 2)
-        pause.store = stale._job.persistent.store
+        pause.store = stale._session.job.persistent.store
         save(stale, 4, 104)
 
         def close():

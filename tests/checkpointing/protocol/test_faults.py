@@ -182,7 +182,7 @@ def test_a_commit_stands_if_a_process_goes_missing_just_after_the_vote(tmp_path)
 
     def commit_and_leave(slot):
         commit(slot)
-        manager._job.abandon(None)
+        manager._session.job.abandon(None)
 
     manager = s.manager(tmp_path, keep=1)
     with on(1, mock.patch.object(_slot.Slot, "commit", commit_and_leave)):
