@@ -9,7 +9,6 @@ An option that Muster cannot honour raises `NotImplementedError`. See docs/from-
 
 import dataclasses
 import os
-import types
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -170,12 +169,7 @@ class CheckpointManager:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: types.TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._manager.__exit__(kind, error, traceback)
         if self._datasets is not None and error is None:
             self._datasets.close()

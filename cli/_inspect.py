@@ -52,7 +52,7 @@ def with_recoverable(
         except Gone as error:
             if time.monotonic() > deadline:
                 raise Gone(f"{error} Stop the job, or use its persistent directory.") from None
-        run.load()
+        run = run.reloaded()
 
 
 def _choose(run: Run, step: int | None, abandoned: bool) -> list[Entry]:
@@ -122,9 +122,7 @@ def _describe(run: Run, only_abandoned: bool) -> dict[str, Any]:
             "local_bytes": run.local_bytes(entry),
             "persistent_bytes": run.stored_bytes(entry),
             "hosts_to_spare": run.spare_hosts(entry),
-            "path": run.persistent.store.url(entry.stored)
-            if run.persistent and entry.stored
-            else None,
+            "path": run.store.url(entry.stored) if run.store and entry.stored else None,
         }
         for entry in sorted(run.catalog.known, key=lambda entry: entry.save.step)
         if not only_abandoned or run.status(entry) == "abandoned"

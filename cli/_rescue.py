@@ -35,8 +35,8 @@ def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
     for entry in entries:
         step = entry.save.step
         if entry.save.timeline == _checkpointing.FOREIGN:
-            assert run.persistent and entry.stored
-            place = run.persistent.store.url(entry.stored)
+            assert run.store and entry.stored
+            place = run.store.url(entry.stored)
             raise _terminal.UsageError(f"Orbax wrote step {step}, so Orbax can open {place}.")
         try:
             with run.reading(entry) as reader, _terminal.progress() as progress:
@@ -86,15 +86,15 @@ def _has_local_runs(directory: str) -> bool:
 
 
 def _clean_steps(directory: str, names: list[str], everything: bool, as_json: bool) -> None:
-    run = next((run for run in _inspect.open_runs([directory], None) if run.persistent), None)
-    if not run or not run.persistent:
+    run = next((run for run in _inspect.open_runs([directory], None) if run.store), None)
+    if not run or not run.store:
         raise _terminal.UsageError(f"{directory} is not a persistent directory.")
-    store, entries = run.persistent.store, [entry for entry in run.abandoned if entry.stored]
+    store, entries = run.store, [entry for entry in run.abandoned if entry.stored]
     steps = sorted({entry.save.step for entry in entries})
     for name in names:
         if not name.isdecimal() or int(name) not in steps:
             raise _terminal.UsageError(
-                f"{run.persistent.root} has no abandoned step {name}. It has: {steps or 'none'}."
+                f"{run.store.root} has no abandoned step {name}. It has: {steps or 'none'}."
             )
     rows: list[tuple[Any, ...]] = []
     for entry in entries:

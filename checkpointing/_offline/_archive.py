@@ -1,7 +1,6 @@
 """The checkpoints in some directories, read without a job."""
 
 import contextlib
-import dataclasses
 import os
 import pathlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,45 +8,36 @@ from collections.abc import Callable, Iterator, Sequence
 from muster.checkpointing import _local, _model, _persistent, _reading
 from muster.checkpointing._base import CheckpointError, Damage, PersistentCheckpointOptions
 from muster.checkpointing._local import LocalTier, PinnedSlots, Slot
-from muster.checkpointing._model import FOREIGN, Entry, Listing, SavedLeaf, TargetShard
-from muster.checkpointing._persistent import ForeignStep, PersistentTier, Step
+from muster.checkpointing._model import FOREIGN, Entry, Inventory, Listing, SavedLeaf, TargetShard
+from muster.checkpointing._persistent import ForeignStep, Step, StepDirectory, StoredStep
 from muster.checkpointing._reading import Finding, Reader, Source
 
-_SCANS = 4  # Of a directory that seems damaged, since a live job may have been changing it.
+_SCANS = 4
 
 
 class Gone(CheckpointError):
     """A live job has dropped a save since it was listed."""
 
 
-@dataclasses.dataclass
 class Run:
-    id: str
-    hosts: list[LocalTier] = dataclasses.field(default_factory=list)
-    persistent: PersistentTier | None = None
+    """What some directories held of one run when it was made."""
 
-    def load(self) -> None:
-        """Reads the directories afresh."""
-        listing, displaced, self.strangers = (
-            _list(self.persistent) if self.persistent else (None, [], set())
-        )
-        self.problems = list(listing.damage) if listing else []
-        inventories = []
-        for host in self.hosts:
-            inventory, lasting = host.scan(), list(host.problems)
-            for _ in range(_SCANS - 1):
-                if lasting:
-                    inventory = host.scan()
-                    lasting = [problem for problem in lasting if problem in host.problems]
-            inventories.append(inventory)
-            self.problems += lasting
-        self.catalog = _model.join_catalog(inventories, listing)
+    def __init__(self, name: str, hosts: list[LocalTier], directory: StepDirectory | None) -> None:
+        self.id, self.hosts, self._directory = name, hosts, directory
+        self.store = directory.store if directory else None
+        listing, displaced, self._strangers = _list(directory) if directory else (None, [], set())
+        scans = [_scan(host) for host in hosts]
+        self.problems = [*(listing.damage if listing else []), *(p for _, ps in scans for p in ps)]
+        self.catalog = _model.join_catalog([inventory for inventory, _ in scans], listing)
         known = {entry.save.id: entry for entry in self.catalog.known}
         for step in displaced:
             assert step.save
             entry = known.setdefault(step.save.id, Entry(step.save, committed=True))
             entry.stored = entry.stored or step.name
         self.catalog.known = list(known.values())
+
+    def reloaded(self) -> "Run":
+        return Run(self.id, self.hosts, self._directory)
 
     @property
     def abandoned(self) -> list[Entry]:
@@ -59,11 +49,9 @@ class Run:
     def status(self, entry: Entry) -> str:
         if not entry.committed:
             return "uncommitted"
-        if entry.save.id in self.strangers and entry not in self.catalog.live:
-            return "not of this run"
-        if entry not in self.catalog.live or (entry.stored or "").startswith(
-            f"{_persistent.ASIDE}/"
-        ):
+        if entry not in self.catalog.live:
+            return "not of this run" if entry.save.id in self._strangers else "abandoned"
+        if (entry.stored or "").startswith(f"{_persistent.ASIDE}/"):
             return "abandoned"
         return "recoverable" if entry.recoverable else "incomplete"
 
@@ -78,7 +66,7 @@ class Run:
         return sum(extent.size for m in own if m for extent in m.bundles.values())
 
     def stored_bytes(self, entry: Entry) -> int:
-        return self.persistent.store.size(entry.stored) if self.persistent and entry.stored else 0
+        return self.store.size(entry.stored) if self.store and entry.stored else 0
 
     def check_still_there(self, entry: Entry) -> None:
         """Raises `Gone` if a copy has made way for a later save, and so is not damaged."""
@@ -87,19 +75,17 @@ class Run:
             now = Slot(slot.stem)
             now.load()
             gone |= not now.manifest or now.manifest.save.id != save.id
-        if self.persistent and entry.stored:
-            gone |= (
-                _persistent.inspect_step(self.persistent.store, entry.stored, save.step).save
-                != save
-            )
+        if self.store and entry.stored:
+            gone |= _persistent.inspect_step(self.store, entry.stored, save.step).save != save
         if gone:
             raise Gone(f"A live job dropped step {save.step} while it was being read.")
 
+    def _stored(self, entry: Entry) -> list[Source]:
+        return [StoredStep(self.store, entry.stored)] if self.store and entry.stored else []
+
     @contextlib.contextmanager
     def reading(self, entry: Entry) -> Iterator[Reader]:
-        stored: list[Source] = (
-            [self.persistent.source(entry.stored)] if self.persistent and entry.stored else []
-        )
+        stored = self._stored(entry)
         with contextlib.ExitStack() as stack:
             slots = [PinnedSlots(host, entry.save.id, stack) for host in self.hosts]
             self.check_still_there(entry)  # Or the locks came too late.
@@ -114,8 +100,8 @@ class Run:
                 raise
 
     def _foreign(self, entry: Entry) -> ForeignStep:
-        assert self.persistent and entry.stored
-        return ForeignStep(self.persistent.store, entry.stored, "state")
+        assert self.store and entry.stored
+        return ForeignStep(self.store, entry.stored, "state")
 
     def leaves(self, entry: Entry) -> dict[int, SavedLeaf]:
         """With process 0's host-local leaves."""
@@ -139,10 +125,8 @@ class Run:
                 with contextlib.ExitStack() as stack:
                     source = PinnedSlots(host, save.id, stack)
                     yield from _reading.audit(source, save.id, slot.manifest.bundles, progress)
-        if self.persistent and entry.stored:
-            yield from _reading.audit(
-                self.persistent.source(entry.stored), save.id, save.bundles, progress
-            )
+        for stored in self._stored(entry):
+            yield from _reading.audit(stored, save.id, save.bundles, progress)
 
     def _verify_foreign(self, entry: Entry, progress: Callable[[int], object]) -> Iterator[Finding]:
         """There are no checksums, so this finds only what cannot be read."""
@@ -164,43 +148,40 @@ class Run:
 
 def open_runs(directories: Sequence[str | os.PathLike[str]]) -> list[Run]:
     """Each directory is one host's local one, or a persistent one."""
-    runs: dict[str, Run] = {}
-    texts = (os.fspath(directory) for directory in directories)
+    hosts: dict[str, list[LocalTier]] = {}
+    stored: dict[str, StepDirectory] = {}
+    texts = [os.fspath(directory) for directory in directories]
     for text in dict.fromkeys(
         t if "://" in t else os.path.realpath(os.path.expanduser(t)) for t in texts
     ):
-        path = pathlib.Path(text)
         if "://" not in text:
-            if not path.is_dir():
+            if not (path := pathlib.Path(text)).is_dir():
                 raise CheckpointError(f"{text} is not a directory.")
             for name in _local.runs_in(path):
-                runs.setdefault(name, Run(name)).hosts.append(
-                    LocalTier(_local.run_path(path, name))
-                )
-        persistent = PersistentTier(text, PersistentCheckpointOptions())
-        if (record := persistent.read_run()) or persistent.steps(any_prefix=True):
-            name = record.run if record else text
-            run = runs.setdefault(name, Run(name))
-            if run.persistent:
-                raise CheckpointError(
-                    f"{run.persistent.root} and {text} hold the same run. Give one."
-                )
-            run.persistent = persistent
-    for run in runs.values():
-        run.load()
-    return list(runs.values())
+                hosts.setdefault(name, []).append(LocalTier(_local.run_path(path, name)))
+        directory = StepDirectory(text, PersistentCheckpointOptions())
+        if (record := directory.read_run()) or directory.steps(any_prefix=True):
+            hosts.setdefault(name := record.run if record else text, [])
+            if (first := stored.setdefault(name, directory)) is not directory:
+                raise CheckpointError(f"{first.store.root} and {text} hold the same run. Give one.")
+    return [Run(name, own, stored.get(name)) for name, own in hosts.items()]
 
 
-def _list(persistent: PersistentTier) -> tuple[Listing, list[Step], set[str]]:
+def _scan(host: LocalTier) -> tuple[Inventory, list[str]]:
+    """A live job may be changing the directory, so only a problem that lasts counts."""
+    inventory, lasting = host.scan(), list(host.problems)
+    for _ in range(_SCANS - 1):
+        if lasting:
+            inventory = host.scan()
+            lasting = [problem for problem in lasting if problem in host.problems]
+    return inventory, lasting
+
+
+def _list(directory: StepDirectory) -> tuple[Listing, list[Step], set[str]]:
     """The steps in place, the whole ones set aside, and the ids of those not of this run."""
-    persistent.forget()
-    record, steps = persistent.read_run(), persistent.steps(any_prefix=True)
+    directory.forget()
+    record, steps = directory.read_run(), directory.steps(any_prefix=True)
     timeline = record.timeline if record else _persistent.timeline_after_copied_steps(steps)
-    displaced = [step for step in _persistent.displaced_steps(persistent.store) if step.save]
-    run = record.run if record else None
-    others = [
-        s
-        for s in steps
-        if s.stray or (run and s.run != run and s.save and not timeline.knows(s.save))
-    ]
+    displaced = [step for step in _persistent.displaced_steps(directory.store) if step.save]
+    others = [s for s in steps if s.stray or (record and not s.belongs_to(record.run, timeline))]
     return _persistent.listing_of(steps, timeline), displaced, {s.save.id for s in others if s.save}

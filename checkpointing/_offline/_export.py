@@ -14,7 +14,7 @@ from muster.checkpointing._base import CheckpointError, PersistentCheckpointOpti
 from muster.checkpointing._model import Timeline
 from muster.checkpointing._persistent import (
     COMMIT,
-    PersistentTier,
+    StepDirectory,
     StepWriter,
     Storage,
     UploadPlace,
@@ -37,17 +37,12 @@ Progress = Callable[[int], None]
 
 def to_orbax(reader: Reader, timeline: Timeline, destination: str, progress: Progress) -> str:
     """Writes `destination/STEP`, and returns that path."""
-    persistent, save = PersistentTier(destination, PersistentCheckpointOptions()), reader.save
-    name = persistent.name(save.step)
-    if persistent.read_run():
-        raise CheckpointError(
-            f"{persistent.root} is a run's persistent directory. Export to a new one."
-        )
-    if name in persistent.store.directories():
-        raise CheckpointError(
-            f"{persistent.store.url(name)} exists already. Export to a new place."
-        )
-    store = persistent.store
+    directory, save = StepDirectory(destination, PersistentCheckpointOptions()), reader.save
+    store, name = directory.store, directory.name(save.step)
+    if directory.read_run():
+        raise CheckpointError(f"{store.root} is a run's persistent directory. Export to a new one.")
+    if name in store.directories():
+        raise CheckpointError(f"{store.url(name)} exists already. Export to a new place.")
     place = name if store.is_remote else f"{name}.{_model.new_id()}{_persistent.SCRATCH}"
     writer = StepWriter(store, UploadPlace(place), "state", reader, Storage())
     try:
@@ -60,7 +55,7 @@ def to_orbax(reader: Reader, timeline: Timeline, destination: str, progress: Pro
         raise
     if place != name:
         store.rename(place, name)
-    return persistent.store.url(name)
+    return store.url(name)
 
 
 def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:

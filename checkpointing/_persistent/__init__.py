@@ -8,17 +8,21 @@ from muster.checkpointing._persistent._foreign import ForeignStep
 from muster.checkpointing._persistent._orbax_item import Storage
 from muster.checkpointing._persistent._orbax_metadata import COMMIT
 from muster.checkpointing._persistent._run_record import RUN_RECORD
+from muster.checkpointing._persistent._step_directory import StepDirectory
 from muster.checkpointing._persistent._steps import (
     ASIDE,
     SCRATCH,
     Step,
     displaced_steps,
     inspect_step,
-    marker,
-)
-from muster.checkpointing._persistent._stored_step import StepWriter, Summary, UploadPlace
-from muster.checkpointing._persistent._tier import (
-    PersistentTier,
     listing_of,
+    marker,
     timeline_after_copied_steps,
 )
+from muster.checkpointing._persistent._stored_step import (
+    StepWriter,
+    StoredStep,
+    Summary,
+    UploadPlace,
+)
+from muster.checkpointing._persistent._tier import PersistentTier

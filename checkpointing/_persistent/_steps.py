@@ -4,11 +4,12 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import SaveInfo, Timeline
+from muster.checkpointing._model import Listing, SaveInfo, Timeline
 from muster.checkpointing._persistent import _stored_step
 from muster.checkpointing._persistent._orbax_metadata import (
     COMMIT,
@@ -37,6 +38,9 @@ class Step(NamedTuple):
     @property
     def unfinished(self) -> bool:
         return not self.save and not self.damage
+
+    def belongs_to(self, run: str, timeline: Timeline) -> bool:
+        return self.run == run or bool(self.save and timeline.knows(self.save))
 
 
 def split_name(name: str) -> tuple[str, int] | None:
@@ -120,3 +124,36 @@ def displaced_steps(store: Store) -> list[Step]:
         for name in store.directories(f"{ASIDE}/{folder}")
         if (parts := split_name(name))
     ]
+
+
+def counting(steps: list[Step], timeline: Timeline) -> list[Step]:
+    """The steps that are part of `timeline`, oldest first."""
+    pairs = [(s.save, s) for s in steps if s.save and not s.stray and timeline.counts(s.save)]
+    return [step for _, step in sorted(pairs, key=lambda pair: timeline.order(pair[0]))]
+
+
+def run_without_record(
+    steps: list[Step], orphans: Mapping[str, Timeline]
+) -> tuple[str, Timeline, str]:
+    """The run, its timeline and how it starts, going by the steps in both tiers."""
+    for run, local in orphans.items():
+        if stored := [step.timeline for step in steps if step.run == run and step.timeline]:
+            return run, max([local, *stored], key=lambda timeline: timeline.number), "found"
+    if steps or not orphans:
+        return _model.new_id(), timeline_after_copied_steps(steps), "found" if steps else "new"
+    return *next(iter(orphans.items())), "recreated"
+
+
+def timeline_after_copied_steps(steps: list[Step]) -> Timeline:
+    """A first timeline that goes on from steps which were copied into a directory."""
+    saves = [step.save for step in steps if step.save]
+    timelines = [step.timeline for step in steps if step.timeline]
+    if not timelines:
+        return Timeline.first()
+    newest = max(timelines, key=lambda timeline: timeline.number)
+    return newest.branch(_model.new_id(), max(save.step for save in saves), saves)
+
+
+def listing_of(steps: list[Step], timeline: Timeline) -> Listing:
+    saves = {step.name: step.save for step in steps if step.save}
+    return Listing(timeline, saves, [step.damage for step in steps if step.damage])

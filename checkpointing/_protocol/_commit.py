@@ -138,7 +138,7 @@ def commit(job: Job, staged: StagedSave, new_timeline: Timeline | None) -> Entry
         with _base.phase(stats, "copy"):
             stats.bytes["copy"] = _fetch_copies(job, plan, slot, manifest)
         with _base.phase(stats, "manifest"):
-            persistent = job.persistent.root if job.persistent else None
+            persistent = job.persistent.store.root if job.persistent else None
             job.local.record(manifest.timeline, persistent, is_new=bool(new_timeline))
             if new_timeline and job.persistent and job.index == 0:
                 job.persistent.record(new_timeline)

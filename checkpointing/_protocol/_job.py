@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from muster.checkpointing._base import CheckpointManagerOptions, Worker
 from muster.checkpointing._local import Lease, LocalTier
 from muster.checkpointing._model import Entry
-from muster.checkpointing._persistent import PersistentTier
+from muster.checkpointing._persistent import PersistentTier, StoredStep
 from muster.checkpointing._protocol._peers import Peers
 from muster.checkpointing._protocol._relay import RelayGroup
 from muster.checkpointing._protocol._votes import Votes
@@ -34,7 +34,7 @@ class Job:
     def reader(self, entry: Entry) -> Reader:
         stored: list[Source] = []
         if self.persistent and entry.stored:
-            stored.append(self.persistent.source(entry.stored))
+            stored.append(StoredStep(self.persistent.store, entry.stored))
         return Reader(
             entry.save, lambda b: self.peers.sources(entry.holders_of(b), b or 0) + stored
         )

@@ -16,7 +16,7 @@ from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions
 from muster.checkpointing._local import Lease, LocalTier, OwnSlots
 from muster.checkpointing._model import Location
 from muster.checkpointing._persistent import PersistentTier
-from muster.checkpointing._protocol import _job, _runs, _session, _survey
+from muster.checkpointing._protocol import _exits, _job, _runs, _session, _survey
 from muster.checkpointing._protocol._group import Group
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._peers import Peers
@@ -50,6 +50,7 @@ def open_session(
     try:
         directory = _local.local_path(local)
         tier = None if persistent is None else PersistentTier(persistent, options.persistent)
+        _exits.finish_with_multiprocessing(os.getpid())
         _session.wait_for_ending(directory)
         job, start = _open_job(options, votes, directory, tier, cleanups)
         return Session(job, Saver(job, _survey.survey(job, votes.saves, verify), start))
@@ -113,7 +114,7 @@ def _agree_on_options(
 ) -> tuple[str, bytes]:
     """Returns the job's id and secret."""
     own = _base.comparable_options(options)
-    own["persistent_directory"] = str(persistent and persistent.root)
+    own["persistent_directory"] = str(persistent and persistent.store.root)
     keys = (_model.new_id(), secrets.token_hex(32)) if group.index == 0 else None
     (_, first), *others = group.vote("open", _Proposal(own, keys), _Proposal)
     for process, other in others:

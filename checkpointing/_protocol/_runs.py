@@ -35,7 +35,7 @@ def report(
             persistent
             and record
             and record.store
-            and _place(record.store) == _place(persistent.root)
+            and _place(record.store) == _place(persistent.store.root)
         ):
             same_path[run] = record.timeline
     stored = persistent.find_run() if persistent and process == 0 else None
@@ -62,8 +62,8 @@ def choose(
     if how == "lost":
         raise CheckpointError(
             f"The local directories hold steps of the run {run}, whose persistent directory was "
-            f"{printable(persistent.root)}, but that run is no longer there. Nothing was changed."
-            "\n  If the directory is not mounted, mount it."
+            f"{printable(persistent.store.root)}, but that run is no longer there. Nothing was "
+            "changed.\n  If the directory is not mounted, mount it."
             "\n  To go on from the local steps, pass PersistentCheckpointOptions(recreate=True)."
             "\n  To start afresh, use a new persistent directory, or run "
             f"`muster clean LOCAL_DIRECTORY {run}` on every host."

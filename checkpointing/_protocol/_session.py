@@ -1,13 +1,9 @@
 """How a manager ends: by `close`, by an exception, by being dropped, or with the interpreter."""
 
-import atexit
 import functools
-import multiprocessing.util
 import os
 import pathlib
 import sys
-import types
-import weakref
 from collections.abc import Callable
 
 from absl import logging
@@ -19,12 +15,11 @@ from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._preemption import Watch
 from muster.checkpointing._protocol._rescue import Rescue
 from muster.checkpointing._protocol._saver import Saver
-from muster.runtime import _internal as _runtime
 
 _GRACE = 2.0  # Seconds that a save in flight gets after an exception.
 _LAST_UPLOAD = "Cannot make the newest step persistent"
 
-_sessions: dict["Session", None] = {}  # Those that have not been released, oldest first.
+sessions: dict["Session", None] = {}  # Those that have not been released, oldest first.
 
 
 class Session:
@@ -40,8 +35,7 @@ class Session:
         self._reported = False  # Whether the caller has been told how it ended.
         self._patience = _GRACE  # Seconds that an exception waits for the ending.
         self.watch = Watch()
-        _sessions[self] = None
-        _finish_with_multiprocessing(self._pid)
+        sessions[self] = None
 
     @property
     def _forked(self) -> bool:
@@ -77,7 +71,7 @@ class Session:
 
     def _release(self) -> None:
         self.job.close()
-        _sessions.pop(self, None)
+        sessions.pop(self, None)
 
     def close(self) -> None:
         try:
@@ -150,7 +144,7 @@ class Session:
         self.finish_abandoning(error)
 
     def start_abandoning(self, error: BaseException) -> None:
-        if self._forked or self not in _sessions:
+        if self._forked or self not in sessions:
             return
         job, preempted = self.job, self.watch.signalled
         if self._ending:
@@ -199,65 +193,5 @@ def _failure(error: BaseException) -> CheckpointError:
 
 def wait_for_ending(directory: pathlib.Path) -> None:
     """Lets this process's earlier manager of a local directory finish its last upload."""
-    for session in list(_sessions):
+    for session in list(sessions):
         session.wait_if_ending_in(directory)
-
-
-def _abandon_all(error: BaseException, meanwhile: Callable[[], None] = lambda: None) -> None:
-    sessions = list(_sessions)
-    try:
-        for session in sessions:
-            session.start_abandoning(error)
-    finally:
-        meanwhile()
-    for session in sessions:
-        session.finish_abandoning(error, exiting=True)
-
-
-def _is_interactive() -> bool:
-    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
-
-
-def _on_crash(
-    kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
-) -> None:
-    """Not left to `_on_exit`, since a launcher may end the job as soon as it hears of the crash."""
-    report = functools.partial(_previous_hook, kind, error, traceback)
-    if _is_interactive():
-        report()
-    else:
-        _abandon_all(error, report)
-
-
-def _on_exit() -> None:
-    crash = None if _is_interactive() else sys.exception() or getattr(sys, "last_value", None)
-    if crash and not isinstance(crash, SystemExit):  # It has not come by `_on_crash`.
-        return _abandon_all(crash)
-    sessions = list(_sessions)
-    for session in sessions:
-        session.leave()
-    if sessions:
-        watch = Watch()  # A preemption must not cut the last upload short.
-        for session in sessions:
-            session.wait_if_ending_in(None)
-        watch.close()
-
-
-@functools.cache
-def _finish_with_multiprocessing(pid: int) -> None:
-    """A child that `multiprocessing` has forked runs its finalisers, but no exit handlers."""
-    if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, _on_exit, exitpriority=0)
-
-
-def _in_child() -> None:
-    if _sessions:
-        _runtime.skip_teardown()
-
-
-os.register_at_fork(after_in_child=_in_child)
-_previous_hook, sys.excepthook = sys.excepthook, _on_crash
-# Exit handlers run in reverse order, and `weakref` registers its own on first use. That one closes
-# fsspec's connections, so it must be registered before this one.
-weakref.finalize(_on_exit, int).detach()
-atexit.register(_on_exit)

@@ -1,0 +1,52 @@
+"""The steps in a persistent directory, as anyone may read them."""
+
+import os
+import re
+
+from muster.checkpointing import _base
+from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions
+from muster.checkpointing._persistent import _run_record, _steps, _store
+from muster.checkpointing._persistent._orbax_metadata import STEP_METADATA
+from muster.checkpointing._persistent._run_record import RunRecord
+from muster.checkpointing._persistent._steps import Step
+
+
+class StepDirectory:
+    def __init__(self, path: str | os.PathLike[str], options: PersistentCheckpointOptions) -> None:
+        self.store = _store.Store(_store.store_root(path), options.timeout)
+        self._name_format = options.step_name_format
+        self._finished: dict[str, Step] = {}
+
+    def name(self, step: int) -> str:
+        return str(self._name_format.build_name(step) if self._name_format else step)
+
+    def read_run(self) -> RunRecord | None:
+        return _run_record.read(self.store)
+
+    def forget(self, name: str | None = None) -> None:
+        """Has `steps` read this step, or every step, again. It remembers the finished ones."""
+        self._finished = {k: step for k, step in self._finished.items() if name not in (None, k)}
+
+    def steps(self, any_prefix: bool = False) -> list[Step]:
+        prefix = re.sub(r"0*1$", "", self.name(1))
+        names = []
+        for name in self.store.directories():
+            if not (parts := _steps.split_name(name)):
+                continue
+            if parts[0] == prefix:
+                names.append((name, parts[1]))
+            elif self.store.read(f"{name}/{STEP_METADATA}") is not None:
+                if not any_prefix:
+                    raise CheckpointError(
+                        f"{self.store.url(name)} is a checkpoint, but steps are expected to have "
+                        f"names like {self.name(100)!r}. Pass the matching step_name_format."
+                    )
+                names.append((name, parts[1]))
+        steps = [self._finished.get(name, Step(name, number)) for name, number in names]
+
+        def inspect(position: int) -> None:
+            steps[position] = _steps.inspect_step(self.store, *names[position])
+
+        _base.in_parallel(inspect, [i for i, step in enumerate(steps) if not step.save])
+        self._finished = {step.name: step for step in steps if step.save and not step.stray}
+        return steps
