@@ -53,13 +53,13 @@ def describe(whereabouts: Mapping[int, Whereabouts]) -> str:
     groups: dict[str, list[int]] = collections.defaultdict(list)
     for process, place in sorted(whereabouts.items()):
         groups[place.detail].append(process)
-    # The dead and the odd ones out are the likely cause, so they must survive the cut.
+    # Dead processes and small groups are the likely cause, so list them before the report is cut.
     ordered = sorted(
         groups.values(),
         key=lambda group: (whereabouts[group[0]].state not in ("raised", "silent"), len(group)),
     )
     if len(ordered) > _MOST_GROUPS:
-        ordered.insert(_MOST_GROUPS - 1, ordered.pop())  # And so must the crowd.
+        ordered.insert(_MOST_GROUPS - 1, ordered.pop())  # Keep the largest group in it too.
     lines = [_line(group, whereabouts) for group in ordered[:_MOST_GROUPS]]
     if rest := [process for group in ordered[_MOST_GROUPS:] for process in group]:
         lines.append(f"{describe_processes(rest)}: elsewhere, see the exception's .whereabouts")

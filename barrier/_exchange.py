@@ -37,7 +37,7 @@ def _body(member: Member, entries: dict[str, bytes]) -> Callable[[Meeting], dict
             channel.spent.append(directory)
         member.meet(meeting)
         posted = coordinator.read_all(directory)
-        # Every member has come this far, so none still reads an earlier exchange.
+        # Every member has reached this exchange, so the keys of earlier ones can be deleted.
         while len(channel.spent) > 1:
             coordinator.delete(channel.spent.pop(0))
         return posted
@@ -65,7 +65,7 @@ def _share(
                 f"Process {member.index} cannot send its value at {label!r}: {error}. Send up to "
                 f"{describe_size(LARGEST_VALUE)} of JSON values, bytes and host-local arrays."
             )
-            # It arrives all the same, to fail the others, but does not wait for them.
+            # Arrive anyway, so that the others fail at once, but do not wait for them.
             refusal = {key: _REFUSAL + printable(problem).encode()}
             member.enter(name, site, timeout, _body(member, refusal), lambda _: None, False)
             raise BarrierError(problem, name=label) from error

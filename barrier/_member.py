@@ -146,8 +146,8 @@ class Member:
             meeting.on_roll = True
             self._fail_if_abandoned(meeting)
             roll_call.await_verdict()
-            # A recoverable service takes a straggler's first use of an id for a restart, and
-            # counts it as one more.
+            # With recoverability on, the service takes a late process's first use of an id for a
+            # restart, and counts it twice.
             if not native or (
                 not channel.native_proven and _runtime.option("jax_enable_recoverability")
             ):

@@ -20,7 +20,7 @@ Members = tuple[int, ...] | None  # None is everyone.
 
 class CallSite(NamedTuple):
     identity: str  # The same on hosts that installed the code in different places.
-    line: str  # For people.
+    line: str  # The file and line, for messages.
 
 
 class Name(NamedTuple):

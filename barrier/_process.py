@@ -80,7 +80,7 @@ def _on_exit() -> None:
         return
     with contextlib.suppress(_runtime.ServiceError):
         leaving = member()
-        # Arrivals stand, so let them reach the roll.
+        # An async wait counts even if its process exits, so give it time to sign the roll.
         _linger(leaving, until_signed=True)
         if leaving.presence:
             leaving.presence.depart((), None)

@@ -87,7 +87,7 @@ class RollCall:
             self._coordinator.claim(f"{self._roll}/verdict", _PASSED)
 
     def await_verdict(self) -> None:
-        # Members that left the fast path together need a moment to sign.
+        # Members that have just left the service's barrier together need a moment to sign the roll.
         meeting = self._meeting
         deadline = max(meeting.timeout, meeting.elapsed + meeting.channel.patience)
         if self._position == 1:
@@ -154,7 +154,7 @@ class RollCall:
             if self._fail_if_deserted() or meeting.elapsed < min(next_probe, next_log):
                 continue
             if deadline - meeting.elapsed < meeting.channel.patience:
-                continue  # A probe would only delay the verdict.
+                continue  # The timeout is near, and asking the missing would delay it.
             whereabouts = self._probe()
             gap = min(meeting.elapsed, _LONGEST_PROBE_GAP) + len(whereabouts) / 100
             next_probe = meeting.elapsed + gap
@@ -178,7 +178,7 @@ class RollCall:
         statuses = self._presence.ask(missing)
         key = self._meeting.key
         cycle = _divergence.find(key, missing, statuses, self._presence.ask, self._absentees)
-        # A process that answered just as it arrived, or exited, is not missing.
+        # Read the roll again: a process may have arrived while it was being asked.
         whereabouts = self._locate(self._missing(), statuses)
         if cycle and cycle.certain:
             self._fail_cycle(cycle, statuses)
@@ -187,7 +187,7 @@ class RollCall:
             logging.warning("%s", self._summary(state, whereabouts))
         silent = [p for p, place in whereabouts.items() if place.state == "silent" and place.host]
         if silent and self._first_time("silence"):
-            # JAX may be about to abort every survivor, so each log gets this while it can.
+            # Log at once, since JAX may abort every surviving process before the wait raises.
             present = [member for member in self._members if member not in whereabouts]
             self._presence.tell(present, self._summary("may have lost a process", whereabouts))
         return whereabouts

@@ -17,7 +17,7 @@ _OFFER = "MUSTER_CACHE_DIR"
 
 def cache_variables(directory: str | os.PathLike[str], processes: int) -> dict[str, str]:
     """The variables that let a restart reuse compiled programs. The user's own values win."""
-    # Several processes take up the directory only once they know their back end.
+    # With several processes, only offer the directory. Each decides once it knows its back end.
     where = "JAX_COMPILATION_CACHE_DIR" if processes == 1 else _OFFER
     defaults = {where: os.fspath(directory), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     return {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -106,7 +106,8 @@ def _detect(complete: bool) -> _launchers.Launch | None:
     try:
         return _launchers.detect(os.environ)
     except ValueError:
-        if complete:  # The launcher would only have chosen the GPUs.
+        # All arguments were given, so a bad variable of the launcher's does not matter.
+        if complete:
             return None
         raise
 

@@ -57,7 +57,7 @@ def local_gpus(launch: Launch, visible: int | None) -> list[int] | None:
         return [launch.local_rank]
     sharers = launch.local_size or visible
     if visible <= 1 or visible < sharers:
-        return None  # Each process was given its own, or they must share.
+        return None  # The launcher gave each process its own GPUs, or there are too few to divide.
     each = visible // sharers
     return list(range(launch.local_rank * each, (launch.local_rank + 1) * each))
 

@@ -43,7 +43,8 @@ def first_listener(hosts: Sequence[str], port: int, patience: float) -> str | No
             with contextlib.suppress(OSError), socket.create_connection((host, port), 2) as probe:
                 if probe.getsockname() != probe.getpeername():
                     return host
-                # It was given that very port, and met itself. A reset frees the port at once.
+                # The probe got that port as its own, and connected to itself. A reset frees the
+                # port at once.
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         time.sleep(0.02)
     return None

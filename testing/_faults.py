@@ -128,7 +128,8 @@ def damage_file(
         os.truncate(path, path.stat().st_size // 2)
     else:
         with open(path, "r+b") as file:
-            position = path.stat().st_size // 2 if manifest else 0  # Never padding.
+            # The first byte of a data file is never padding.
+            position = path.stat().st_size // 2 if manifest else 0
             (byte,) = os.pread(file.fileno(), 1, position)
             os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
     return path

@@ -36,7 +36,8 @@ def multiprocess(
         if inspect.isclass(test):
             for name, method in _isolation.test_methods(test).items():
                 setattr(test, name, decorate(method))
-            if not _processes.inside_worker:  # They may need the job, which this process is not in.
+            # The hooks may need the job, and this process is not part of it.
+            if not _processes.inside_worker:
                 for name in filter(functools.partial(hasattr, test), _HOOKS + _HOOKS_OF_PYTEST):
                     setattr(
                         test,

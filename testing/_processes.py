@@ -18,7 +18,7 @@ from muster.runtime._internal import check_integer, check_seconds, describe_proc
 from muster.testing import _messages
 from muster.testing._faults import Fault, Kill
 
-_KEPT_JOBS = 4  # Of different sizes or environments. The one that has idled longest makes way.
+_KEPT_JOBS = 4  # Idle jobs of different sizes or environments. The longest idle is closed first.
 _KEPT_LINES = 200
 _ECHO_SECONDS = 0.2  # For the reports of other processes that failed at the same time.
 

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 def in_parallel(work: Callable[[T], object], items: Sequence[T]) -> None:
-    """Works on several bundles, steps or files at once. Raises the gravest error."""
+    """Works on several items at once.
+
+    If some fail, raises `Damage` in preference to other errors.
+    """
     queue = collections.deque(items)
     done: list[T] = []
     errors: list[Exception] = []
@@ -41,7 +44,7 @@ def in_parallel(work: Callable[[T], object], items: Sequence[T]) -> None:
     for thread in threads:
         thread.join()
     if errors:
-        # Proven damage settles the matter, whatever else could not be reached.
+        # One proof of damage is enough to fall back, even if other copies were unreachable.
         raise min(errors, key=lambda error: not isinstance(error, Damage))
     if len(done) < len(items):
         raise CheckpointError("a thread died before it had done its part")

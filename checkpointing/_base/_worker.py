@@ -35,7 +35,7 @@ class Worker:
 
 
 class Task:
-    """Work that runs once. Asking about it starts it, in case its maker was interrupted."""
+    """Work that runs once. `wait` also starts it, in case Ctrl-C came before `start`."""
 
     def __init__(self, worker: Worker, work: Callable[[], Any]) -> None:
         self._worker = worker
@@ -52,7 +52,7 @@ class Task:
             self.started = True
 
     def run(self) -> None:
-        """For the worker's thread alone."""
+        """Does the work, unless it has been done. Only the worker's thread may call this."""
         work, self._work = self._work, None
         if work:
             try:

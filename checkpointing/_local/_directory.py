@@ -91,7 +91,7 @@ def live_jobs(directory: pathlib.Path) -> dict[pathlib.Path, bool]:
 
 
 def live_runs(directory: pathlib.Path) -> set[str]:
-    """A job that has yet to learn its run may take any of them."""
+    """The runs in use. While a job is still finding out which run it is, that is all of them."""
     names = set()
     for path, live in live_jobs(directory).items():
         with contextlib.suppress(FileNotFoundError):
@@ -148,5 +148,5 @@ class Lease:
 
 
 _leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-# A forked data loader that outlived a killed job would otherwise lock its successor out.
+# A forked data loader shares the lock. If it outlived a killed job, it would refuse the next one.
 os.register_at_fork(after_in_child=lambda: [lease.drop() for lease in _leases])  # type: ignore[func-returns-value]

@@ -61,7 +61,7 @@ class DataFile:
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path
         self.memory = memoryview(bytearray())
-        self._views: tuple[object, list[Any]] = None, []  # With the function that made them.
+        self._views: tuple[object, list[Any]] = None, []  # The maker, and its arrays.
         self._inode: int | None = None
 
     def is_ready(self, size: int) -> bool:
@@ -87,7 +87,7 @@ class DataFile:
         return False
 
     def reserve(self, size: int) -> memoryview:
-        # A reader keeps the old file, unless that could fill the disk and fail this save.
+        # Leave the old file to its reader and make a new one, unless the disk is too full for both.
         if size and self._is_being_read() and shutil.disk_usage(self.path).free > 4 * size:
             self.path.unlink()
         if self.is_ready(size):
@@ -167,7 +167,8 @@ class Slot:
                 manifest = read_record(self.path(state), Manifest)
             except Damage as error:
                 damage = str(error)
-        # In one statement: a slot that had lost only its manifest would be pruned as damaged.
+        # Assign all at once. After an interrupt between them, a good slot could pass for a damaged
+        # one, and be pruned.
         self.state, self.manifest, self.damage = state, manifest, damage
 
     def shortfall(self, extent: Extent) -> str | None:
@@ -180,7 +181,7 @@ class Slot:
         return None
 
     def prepare(self) -> None:
-        """Makes sure of the marker, without which data files would look like a lost manifest."""
+        """Creates the `.free` marker. Data files without any marker count as a lost manifest."""
         self.stem.parent.mkdir(0o700, parents=True, exist_ok=True)
         os.close(open_private(self.path("free"), os.O_WRONLY | os.O_CREAT))
 
@@ -198,7 +199,8 @@ class Slot:
     def free(self) -> None:
         if self.state != "free" or self.manifest:
             self.prepare()
-            for state in ("pending", "json"):  # A rename may have come before an exception.
+            # An interrupt may have left `state` behind the files.
+            for state in ("pending", "json"):
                 self.path(state).unlink(missing_ok=True)
         self.state, self.manifest, self.damage = "free", None, None
 

@@ -19,7 +19,7 @@ from muster.checkpointing._model import Description, Header, Inventory, Piece
 
 
 class _Request(msgspec.Struct):
-    """It names a save and a bundle, never a path."""
+    """What one process asks of another's slots. It names a save and a bundle, never a path."""
 
     ask: Literal["header", "describe", "read"]
     save: str
@@ -108,7 +108,7 @@ class PinnedSlots(OwnSlots):
                 if not slot.shortfall(extent):
                     self._bundles.setdefault(bundle, (slot.path(extent.file), extent))
         for path in {path for path, extent in self._bundles.values() if extent.size}:
-            with contextlib.suppress(Damage, OSError):  # Reading it will say what is wrong.
+            with contextlib.suppress(Damage, OSError):  # `read` reports the problem later.
                 self._descriptors[path] = descriptor = _slot.open_for_reading(path)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -65,7 +65,7 @@ class LocalTier:
             return []
         try:
             return [_slot.read_record(path, _directory.TimelineRecord).timeline]
-        except Damage as error:  # The manifests repeat it.
+        except Damage as error:  # No loss: each manifest has the timeline too.
             self.problems.append(str(error))
             return []
 
@@ -89,7 +89,7 @@ class LocalTier:
         for slot in self.holding(save):
             assert slot.manifest
             slot.manifest.upload = upload
-            with contextlib.suppress(OSError):  # The upload itself needs no room here.
+            with contextlib.suppress(OSError):  # A full disk must not stop the upload.
                 slot.rewrite(slot.manifest)
 
     def manifest(self, save: str) -> Manifest:
@@ -108,7 +108,7 @@ class LocalTier:
         raise Damage(f"{self.path} no longer holds this part of the save")
 
     def _free_slots(self) -> list[Slot]:
-        """Those that are mapped already come first."""
+        """The free slots. Those that are mapped come first, since reusing them is faster."""
         free = [slot for slot in self.slots if slot.state == "free" and not slot.manifest]
         return sorted(free, key=lambda slot: not slot.files["own"].memory)
 

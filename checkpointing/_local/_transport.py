@@ -26,7 +26,7 @@ from muster.checkpointing._base import Damage, Unreachable
 from muster.runtime._internal import describe_error
 
 LARGEST_MESSAGE = 1 << 20
-MOST_STRANGERS = 256  # Connections that have yet to prove themselves. The oldest makes way.
+MOST_STRANGERS = 256  # Connections before their handshake. Beyond this, the oldest is closed.
 HANDSHAKE_SECONDS = 10.0
 
 _NONCE = _PROOF = 32
@@ -309,7 +309,7 @@ class Client:
             except (BlockingIOError, TimeoutError):
                 raise Unreachable(f"{self._who} sent nothing for {self._stall:g} s") from None
             except (OSError, EOFError, ValueError) as error:
-                # A kept connection may have gone stale, or a crowd may have pushed ours out.
+                # Try again: a kept connection may be stale, or a busy server may have closed ours.
                 if attempt == _ATTEMPTS:
                     raise Unreachable(f"{self._who} failed: {describe_error(error)}") from error
         if reply.failed:

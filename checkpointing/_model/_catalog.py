@@ -46,7 +46,7 @@ class Entry:
     upload: UploadMark = None
 
     def holders_of(self, bundle: int | None) -> set[int]:
-        """For None, those that hold any bundle."""
+        """The processes that hold a bundle, or for None, any bundle of the save."""
         if bundle is None:
             return {process for held in self.holders.values() for process in held}
         return set(self.holders.get(bundle, ()))
@@ -78,7 +78,7 @@ class Catalog:
 
     @property
     def has_traces(self) -> bool:
-        """Whether starting from scratch could lose a commit."""
+        """Whether any tier shows a sign of a commit, so that starting over could lose work."""
         return bool(self.damage) or any(entry.committed for entry in self.known)
 
 
@@ -131,7 +131,8 @@ def _newest_timeline(
 
     proven = [t for t in timelines if t.id in steps or t is stored]
     best = max(proven, key=rank, default=None)
-    if stored:  # A job that the store has refused leaves its timeline on its hosts all the same.
+    # The store decides. A replaced job records timelines on its hosts that never took effect.
+    if stored:
         return best
     # A job may have died while recording a timeline, on hosts that then stayed away while the run
     # went on. So a timeline without a commit counts only if it descends from the best with one.

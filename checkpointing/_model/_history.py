@@ -16,15 +16,16 @@ from muster.checkpointing._model._timeline import Timeline
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    timeline: Timeline  # That of the next save.
-    recorded: bool  # If not, the next save starts the timeline.
+    timeline: Timeline  # The timeline of the next save.
+    recorded: bool  # Whether the tiers have that timeline. If not, the next save writes it.
     kept: tuple[Entry, ...]  # The newest local saves, oldest first.
     persistent: tuple[int, ...]
     newest: Entry | None  # What `close` must make persistent.
     owed: tuple[Entry, ...]  # To be uploaded as these very saves, oldest first.
     uploading: tuple[Entry, ...]  # What the running upload was given.
-    due: bool  # An upload has fallen due, which the next save may stand in for.
-    # Until a save has committed, the ids of the saves whose slots it must not take.
+    due: bool  # An upload is due but has not begun. It will take the newest save.
+    # The ids of the saves that the next save must not overwrite. None once a save has committed,
+    # since pruning has then freed a slot.
     spared: frozenset[str] | None
     stranded: bool  # The run has commits, but none can be recovered.
     damaged: frozenset[str]  # The ids of the saves that a restore could not read.
@@ -37,7 +38,10 @@ class History:
         options: CheckpointManagerOptions,
         timeline: str | None,
     ) -> "History":
-        """Goes on from step `base`, on a timeline with that id, or for None on the recorded one."""
+        """The history that goes on from step `base`.
+
+        `timeline` is the id for a new timeline, or None to stay on the recorded one.
+        """
         usable = [entry for entry in catalog.live if entry.recoverable]
         earlier = [entry for entry in usable if base is not None and entry.save.step <= base]
         later = [entry for entry in catalog.live if base is None or entry.save.step > base]
@@ -70,7 +74,8 @@ class History:
 
     def committed(self, entry: Entry, keep: int, mark: UploadMark) -> "History":
         kept = (*self.kept, entry)[-keep:]
-        # A step that is saved a second time is persistent only once that save is.
+        # If this step's number was persistent already, that was another save, which no longer
+        # counts.
         persistent = tuple(step for step in self.persistent if step != entry.save.step)
         history = replace(self, recorded=True, kept=kept, newest=entry, spared=None)
         return replace(history, persistent=persistent).owing(entry if mark == "keep" else None)

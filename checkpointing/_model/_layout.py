@@ -52,7 +52,7 @@ class Header(msgspec.Struct):
 
 
 class Description(TypedDict, total=False):
-    """Of a bundle. A shared one has only the checksums."""
+    """What is known of a bundle besides its bytes. A shared bundle has only checksums."""
 
     checksums: Required[str]
     specs: list[Spec]
@@ -121,7 +121,7 @@ class Arena:
         return memory
 
 
-# Most leaves repeat a few shapes, so the geometry below is worth remembering.
+# Most leaves repeat a few shapes, so the results of the functions below are cached.
 _remembered = functools.lru_cache(maxsize=4096)
 
 

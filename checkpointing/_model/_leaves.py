@@ -55,7 +55,7 @@ class SavedLeaf(NamedTuple):
 
     path: Path
     spec: Spec
-    value: Any = None  # Of a Python leaf.
+    value: Any = None  # Only a Python leaf has one.
     sharding: _shardings.ShardingRecord = None
     differs: bool = False  # It is host-local, and was not the same on every process.
     lost: bool = False  # It differs, and the number of processes has changed.
@@ -85,7 +85,7 @@ def label(path: Path) -> str:
 
 
 def path_identity(path: Path) -> tuple[str, ...]:
-    """Index 0 and key '0' are the same place, since libraries convert between the two."""
+    """A path for comparing. Index 0 equals key '0', since libraries convert between the two."""
     return tuple(map(str, path))
 
 

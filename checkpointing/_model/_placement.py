@@ -134,7 +134,11 @@ class _Spreader:
     def _next(
         self, chosen: list[int], replicas: Any, follow: list[int], load: Any, size: int
     ) -> int:
-        """The farthest from `chosen`, then a replica, one to `follow`, and the least loaded."""
+        """Picks the next keeper of a bundle.
+
+        It prefers the farthest from `chosen`, then a process that has the data on its devices, then
+        one to `follow`, and then the least loaded.
+        """
         nearness = np.zeros(len(load), np.int8)
         for level, weight in ((self._machines, 4), (self._slices, 8), (self._hosts, 16)):
             shares = level == level[chosen[0]]
@@ -144,8 +148,8 @@ class _Spreader:
         nearness[replicas] -= 2
         nearness[follow] -= 1
         candidates = np.flatnonzero(nearness == nearness.min())
-        # Going round a ring keeps the last bundles from finding only their own host unloaded, so
-        # a small difference in load must not break it.
+        # Among those with about the least load, take the next in a ring. Always taking the very
+        # least could leave the last bundles with only their own host unloaded.
         candidates = candidates[load[candidates] <= load[candidates].min() + size // 2]
         distance = (self._ring[candidates] - self._ring[chosen[-1]]) % len(load)
         return int(candidates[distance.argmin()])

@@ -14,7 +14,7 @@ ShardingRecord = dict[str, Any] | None
 
 @functools.lru_cache(maxsize=256)
 def describe_sharding(sharding: jax.sharding.Sharding, committed: bool) -> ShardingRecord:
-    """Devices are named by position, in the job or in the process, because their ids can change."""
+    """A sharding as JSON. It names devices by position, because their ids can change."""
     addressable = sharding.is_fully_addressable and jax.process_count() > 1
     pool = jax.local_devices() if addressable else jax.devices()
     position = {device: i for i, device in enumerate(pool)}

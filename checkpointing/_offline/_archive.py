@@ -88,7 +88,7 @@ class Run:
         stored = self._stored(entry)
         with contextlib.ExitStack() as stack:
             slots = [PinnedSlots(host, entry.save.id, stack) for host in self.hosts]
-            self.check_still_there(entry)  # Or the locks came too late.
+            self.check_still_there(entry)  # The job may have reused a slot before it was locked.
 
             def sources(bundle: int | None) -> list[Source]:
                 return [*(slots[host] for host in sorted(entry.holders_of(bundle))), *stored]
@@ -104,7 +104,7 @@ class Run:
         return ForeignStep(self.store, entry.stored, "state")
 
     def leaves(self, entry: Entry) -> dict[int, SavedLeaf]:
-        """With process 0's host-local leaves."""
+        """The leaves of a save. Private leaves are those of process 0."""
         if entry.save.timeline == FOREIGN:
             return self._foreign(entry).leaves
         with self.reading(entry) as reader:

@@ -51,7 +51,7 @@ class BucketOwner(Owner):
         old, version = self._store.read_with_version(path)
         self.hold()
         if old is not None:
-            with contextlib.suppress(Conflict):  # The predecessor was quicker, and has deleted it.
+            with contextlib.suppress(Conflict):  # The predecessor has just deleted it.
                 self._store.write(path, change(old), version)
 
     def _cancel_upload(self, step: Step) -> None:
@@ -98,7 +98,8 @@ class BucketOwner(Owner):
 
     def set_aside(self, step: Step) -> None:
         store, stamps = self._store, self._store.files(step.name)
-        # A further attempt completes the same copy, and a replaced job makes one of its own.
+        # The folder's name repeats within a job, so a retry completes the same copy. It differs
+        # between jobs, so a replaced job cannot write into it.
         folder = _base.checksum(f"{self.id} {step.save and step.save.id}".encode())
 
         def copy(path: str) -> None:

@@ -81,7 +81,7 @@ class DirectoryOwner(Owner):
         return inside
 
     def cancel_predecessors(self, steps: list[Step]) -> None:
-        """Removing their gate has done that."""
+        """Nothing to do: taking over has removed their gate."""
 
     def clear_debris(self, steps: list[Step]) -> None:
         try:

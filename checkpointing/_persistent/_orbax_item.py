@@ -50,7 +50,8 @@ def chunk_shape(shard: Shape, itemsize: int, limit: int) -> list[int]:
     """A shape that divides the shard, so that no two processes write to one chunk."""
     chunk = [max(size, 1) for size in shard]
     while math.prod(chunk) * itemsize > limit:
-        # A large prime stays whole: one big chunk is better than a flood of tiny ones.
+        # An axis whose size is a large prime is not cut, since that would make a flood of tiny
+        # chunks.
         cuts = [(size, axis, _factor(size)) for axis, size in enumerate(chunk) if _factor(size)]
         if not cuts:
             break

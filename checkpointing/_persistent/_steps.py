@@ -33,7 +33,7 @@ class Step(NamedTuple):
     run: str | None = None
     timeline: Timeline | None = None
     damage: str | None = None
-    stray: bool = False  # Only its name is that of a step. Restoring it raises, and it is kept.
+    stray: bool = False  # A folder that only has a step's name. It is never deleted.
 
     @property
     def unfinished(self) -> bool:

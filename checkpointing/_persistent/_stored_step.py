@@ -193,7 +193,7 @@ class StepWriter:
 
 
 class StoredStep:
-    """A `Source`."""
+    """A step in the persistent tier, as a `Source` for a reader."""
 
     tier = "persistent"
 

@@ -32,7 +32,7 @@ def _is_interactive() -> bool:
 def _on_crash(
     kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
 ) -> None:
-    """Not left to `_on_exit`, since a launcher may end the job as soon as it hears of the crash."""
+    """Ends the managers before the crash is reported, at which a launcher may kill the job."""
     report = functools.partial(_previous_hook, kind, error, traceback)
     if _is_interactive():
         report()
@@ -42,7 +42,7 @@ def _on_crash(
 
 def _on_exit() -> None:
     crash = None if _is_interactive() else sys.exception() or getattr(sys, "last_value", None)
-    if crash and not isinstance(crash, SystemExit):  # It has not come by `_on_crash`.
+    if crash and not isinstance(crash, SystemExit):  # A crash that bypassed `_on_crash`.
         return _abandon_all(crash)
     ending = list(sessions)
     for session in ending:

@@ -38,7 +38,7 @@ class Group(abc.ABC):
         self.index, self.size = jax.process_index(), jax.process_count()
         self.timeout = timeout
         self.store_timeout = store_timeout  # For waits on a process that may be using the store.
-        self.abandoned: str | None = None  # Why this process takes part no more.
+        self.abandoned: str | None = None  # Why this process has stopped voting, if it has.
 
     @abc.abstractmethod
     def _vote(self, name: str, ballot: Any, timeout: float) -> list[tuple[int, Any]]: ...
@@ -164,7 +164,7 @@ def cause(error: BaseException) -> str:
 
 
 def failure(problem: str, error: BaseException) -> CheckpointError:
-    """The error to keep from a background thread."""
+    """Wraps an error from a background thread, so that a later call can raise it."""
     if isinstance(error, CheckpointError):
         return error
     wrapped = CheckpointError(f"{problem}: {describe_error(error)}")

@@ -55,7 +55,7 @@ def open_session(
         job, start = _open_job(options, votes, directory, tier, cleanups)
         return Session(job, Saver(job, _survey.survey(job, votes.saves, verify), start))
     except BaseException as error:
-        if not isinstance(error, CheckpointError):  # That kind has been raised on every process.
+        if not isinstance(error, CheckpointError):  # The others have got a CheckpointError too.
             votes.abandon(error)
         _job.clean_up(cleanups)
         raise

@@ -7,7 +7,7 @@ import time
 
 _WINDOW = 5
 _GROWTH = 1.25  # Proposals lie on a geometric scale, so that a vote has few distinct ballots.
-# The next step runs on cold caches, which no timer here can see.
+# A save also slows the next step, by evicting its caches. No timer here sees that, so add a margin.
 _MARGIN = 1.25
 
 

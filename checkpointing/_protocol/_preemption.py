@@ -23,7 +23,8 @@ class _Poller:
 
     def poll(self, step: int) -> None:
         if step != self._step:
-            # Starting from the step keeps the count right for code that asks JAX itself too.
+            # Start at the step's own number, so that a script which also asks JAX passes the same
+            # numbers.
             self._tick = step if self._step is None else self._tick + 1
             self._step = step
             self.notices += multihost_utils.reached_preemption_sync_point(self._tick)
@@ -82,7 +83,11 @@ class Watch:
         return self.step is not None and step >= self.step
 
     def close(self) -> None:
-        """Safe to repeat. Only the main thread can remove the handler, which else stays inert."""
+        """Stops watching, and may be repeated.
+
+        Only the main thread can remove the signal handler. From another thread it stays, and passes
+        signals on.
+        """
         self._closed = True
         while _in_main_thread() and (watch := _installed()) and watch._closed:
             watch._uninstall()
@@ -111,7 +116,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    """A data loader's worker must end on SIGTERM, which nothing in it would act on."""
+    """Gives a forked child the usual SIGTERM back, so that a data loader can end its workers."""
     while watch := _installed():
         signal.signal(signal.SIGTERM, watch._previous)
     if (

@@ -24,7 +24,7 @@ class RelayGroup(Group):
         super().__init__(timeout, store_timeout)
         self._peers, self._round = peers, 0
         self._posted = (0, b"")  # The last round's ballot, or on process 0 its result.
-        self.on_request: Callable[[], None] = lambda: None  # Has this process take part.
+        self.on_request: Callable[[], None] = lambda: None  # Called when a peer starts a rescue.
         peers.services["vote"] = self._answer
 
     def _answer(self, request: dict[str, Any]) -> Reply:

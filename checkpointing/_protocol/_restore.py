@@ -87,7 +87,7 @@ def restore(
 def _newest_whole(
     job: Job, catalog: Catalog, target: Any, step: int | None, partial: bool
 ) -> Restored | None:
-    """Marks the entries that turn out to be damaged."""
+    """Tries the saves from newest to oldest, and marks those that turn out to be damaged."""
     reasons = []
     for entry in [entry for entry in reversed(catalog.live) if step in (None, entry.save.step)]:
         try:
@@ -117,7 +117,7 @@ def _newest_whole(
 
 
 def _together(job: Job, entry: Entry, name: str, work: Callable[[], T]) -> T:
-    """All go on, all fall back, or all raise."""
+    """Does `work`, and votes, so that all processes go on, fall back or raise together."""
     step, group = entry.save.step, job.votes.saves
     timeout = group.store_timeout if entry.stored else group.timeout
     error: Exception | None = None

@@ -42,7 +42,7 @@ class Saver:
         self._pacer = Pacer(job.options.local.max_overhead)
         self._stager = Stager(job, self._pacer)
         self._committer = Committer(job, self._agreed, self.uploads, self._pacer)
-        self._task: Task | None = None  # The last that the `saving` thread was given.
+        self._task: Task | None = None  # The last task given to the `saving` thread.
 
     def _resumed(self, catalog: Catalog, base: int | None, new_run: bool = False) -> History:
         job = self._job
@@ -133,7 +133,8 @@ class Saver:
         try:
             self._stager.stage(staged, self._agreed.history, *contents)
         except BaseException as error:
-            # The snapshot may have failed here alone. Vote "no", or the others would wait.
+            # The snapshot may have failed here alone. Vote "no", or the others would wait until
+            # their timeout.
             staged.error, staged.refused = error, not isinstance(error, OSError | MemoryError)
         return staged
 
@@ -152,7 +153,7 @@ class Saver:
             self.view = accepted  # Another process has accepted the step, and counts it.
         if not self.view.options.enable_async_checkpointing:
             self.settle()
-            self._committer.error = None  # The others raise it from this same call.
+            self._committer.error = None  # The others raise it now, so do not raise it later.
         assert staged.error
         raise staged.error
 

@@ -60,7 +60,7 @@ class Session:
             try:
                 return work()
             except BaseException as error:
-                self.job.abandon(error)  # Or the others would wait until their timeout.
+                self.job.abandon(error)  # Tell the others, who would wait until their timeout.
                 raise
             finally:
                 self._release()
@@ -97,7 +97,8 @@ class Session:
             return None
         if not self.watch.signalled:
             return None
-        if error:  # As in a `finally`. The others may not even come to the save in flight.
+        # `close` is running in a `finally`. The others may not even join the save in flight.
+        if error:
             self.saver.wait(_GRACE)
             self._rescue.announce(error)
 
@@ -119,7 +120,8 @@ class Session:
             self._rescue.announce(error)
             self.job.votes.stop_unless_shared(error)
             failure = self._rescue.run()
-            if isinstance(error, barrier.BarrierError):  # It names the process that is missing.
+            # Report the barrier's error, which names the missing process.
+            if isinstance(error, barrier.BarrierError):
                 return error if failure or isinstance(error, barrier.BarrierTimeout) else None
             return failure
 
@@ -171,7 +173,8 @@ class Session:
     def finish_abandoning(self, error: BaseException, exiting: bool = False) -> None:
         if self._forked:
             return
-        # If the exception has only interrupted `close`, that goes on as long as the process does.
+        # If the exception has only interrupted `close`, the upload goes on in the background, and
+        # only the interpreter's exit waits for it.
         if self._ending and (self._reported or exiting):
             if not self._ending.wait(self._patience):
                 self.job.abandon(error)

@@ -26,7 +26,7 @@ class StepView:
 
     @functools.cached_property
     def persistent(self) -> list[int]:
-        """As it will be after the running upload and its retention."""
+        """The persistent steps, as they will be after the running upload and its retention."""
         uploading = [entry.save.step for entry in self.history.uploading]
         steps = sorted({*self.history.persistent, *uploading})
         return _model.retained(steps, self.options.persistent) if uploading else steps

@@ -19,7 +19,7 @@ class Mismatch(ValueError):
 
 
 class Assembly:
-    """Lists the `wants` of a target. Once they are filled, `build` returns the state."""
+    """Lists the `shards` that a target needs. Once they are filled, `build` returns the state."""
 
     def __init__(self, target: Any, saved: Mapping[int, SavedLeaf], partial: bool) -> None:
         self._treedef: Any
@@ -38,7 +38,7 @@ class Assembly:
         self.shards: list[TargetShard] = []
         self._leaves: list[tuple[SavedLeaf, _Recipe, dict[Box, Any]]] = []
         arena = _model.Arena()
-        recipes: dict[Any, _Recipe] = {}  # Most leaves are like another.
+        recipes: dict[Any, _Recipe] = {}  # Most leaves share a recipe with others.
         for number, (_, leaf) in zip(found, pairs, strict=True):
             assert number is not None
             source = saved[number]
@@ -78,7 +78,7 @@ def _recipe(saved: SavedLeaf, target: Any) -> _Recipe:
     spec = _check(saved, target)
     if spec.kind == "python":
         return _Recipe({}, lambda leaf, _: leaf.value)
-    rounded = spec.dtype != _canonical(spec.dtype)  # As float64 would be, on a device.
+    rounded = spec.dtype != _canonical(spec.dtype)  # A device would round it, as it does float64.
     on_host = isinstance(target, np.ndarray | np.generic)
     if on_host or (spec.kind != "jax" and (rounded or _sharding_of(target) is None)):
         whole = _model.whole_box(spec.shape)
@@ -188,7 +188,7 @@ def _check(saved: SavedLeaf, target: Any) -> Spec:
     else:
         traced = spec.kind != "jax" and not isinstance(target, np.ndarray | np.generic)
         dtype = _canonical(spec.dtype) if traced else spec.dtype
-        # A host's strings grow and shrink.
+        # The width of a NumPy string array changes with its contents, so it is not compared.
         same = dtype == wanted.dtype or (dtype[1] in "US" and dtype[:2] == wanted.dtype[:2])
         fits = same and spec.shape == wanted.shape and spec.key_impl == wanted.key_impl
     if not fits:

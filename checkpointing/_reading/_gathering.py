@@ -63,7 +63,7 @@ def saved_leaves(
 def needed_shards(
     layout: Layout, specs: dict[int, SavedLeaf], private: int, targets: Iterable[TargetShard]
 ) -> Needs:
-    """By bundle, the shards that overlap a want, each with the wants that it serves. Pure."""
+    """By bundle, the saved shards that overlap a target shard, each with those that it serves."""
     found: Needs = collections.defaultdict(lambda: collections.defaultdict(list))
     for target in targets:
         leaf = layout.leaves[target.leaf]
@@ -78,7 +78,7 @@ def needed_shards(
 
 
 def fill_targets(reader: Reader, needed: Needs) -> None:
-    scratch = threading.Lock()  # Only one thread at a time holds a shard beyond the state itself.
+    scratch = threading.Lock()  # Bounds memory: one thread at a time holds a spare shard.
 
     def read(bundle: int) -> None:
         served = needed[bundle]

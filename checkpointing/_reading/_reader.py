@@ -128,7 +128,7 @@ class Reader:
         problems: list[Damage | Unreachable] = []
         for source in self._sources(bundle):
             try:
-                if source in self._silent:  # One wait for a stalled peer is enough.
+                if source in self._silent:  # Do not wait again for a peer that has stalled.
                     raise self._silent[source]
                 return ask(source)
             except Unreachable as error:

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 _MODULE = "_muster_bootstrap"  # The name under which `runtime/_spare.py` finds this module.
 _IMPORTS = 1  # `Point.IMPORTS`, which cannot be imported without JAX.
 
-# Importing these does nothing that a job beside it could notice. Of others, that is unknown.
+# A spare may import these early, since that cannot disturb the running job.
 _LIBRARIES = sys.stdlib_module_names | {
     *("absl", "chex", "einops", "equinox", "etils", "flax", "grain", "haiku", "jax"),
     *("jaxtyping", "ml_collections", "ml_dtypes", "muster", "numpy", "optax", "orbax", "scipy"),
@@ -42,7 +42,7 @@ class Launcher:
     def reach(self, point: int) -> None:
         if 0 < self.held_at <= point:
             self.report("held")
-            gate = select.poll()  # It takes nothing, so one byte opens it for everyone.
+            gate = select.poll()  # Polling reads nothing, so one byte releases every process.
             gate.register(self._gate, select.POLLIN)
             if not gate.poll()[0][1] & select.POLLIN:  # The launcher has died.
                 os._exit(1)

@@ -23,7 +23,7 @@ def supervise(start: _Start, restarts: int, furthest: Point | None, say: _Say) -
         for following in itertools.count(1):
             signals.attach(job)
             spare = None
-            # Not sooner, so that a spare never competes with the recovery before it.
+            # Start the spare only after the first save, so that it does not slow the recovery.
             safe = following <= restarts and job.wait_until_under_way()
             if furthest and safe and not signals.endings:
                 try:
