@@ -69,12 +69,8 @@ class RollCall:
     def __init__(
         self, coordinator: _runtime.Coordinator, presence: Presence, index: int, meeting: Meeting
     ) -> None:
-        self._coordinator, self._presence, self._index, self._meeting = (
-            coordinator,
-            presence,
-            index,
-            meeting,
-        )
+        self._coordinator, self._presence = coordinator, presence
+        self._index, self._meeting = index, meeting
         self._members = meeting.channel.members
         self._roll = _roll(meeting.key)
         self._position = 0

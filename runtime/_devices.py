@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from absl import logging
 
-from muster.runtime import _checks, _jax
+from muster.runtime import _jax
+from muster.runtime._checks import check_integer, check_seconds
 
 _MOST_NAMED = 16
 _calls = itertools.count()
@@ -36,7 +37,7 @@ def _start_back_end(timeout: float | None) -> tuple[list[Any], float | None]:
     """The job's devices, and what is left of the timeout. Starting waits for drivers and peers."""
     if timeout is None:
         return jax.devices(), None
-    limit, start = _checks.check_seconds("timeout", timeout), time.monotonic()
+    limit, start = check_seconds("timeout", timeout), time.monotonic()
     found: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
 
     def find() -> None:
@@ -67,8 +68,8 @@ def wait_for_slices(
     Raises:
         TimeoutError: Names the devices that are not ready, even if a probe hangs.
     """
-    slice_count = _checks.check_integer("slice_count", slice_count, 1)
-    poll_interval = _checks.check_seconds("poll_interval", poll_interval)
+    slice_count = check_integer("slice_count", slice_count, 1)
+    poll_interval = check_seconds("poll_interval", poll_interval)
     devices, left = _start_back_end(timeout)
     slices = {slice_of(device) for device in devices}
     if slice_count > len(slices):

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import jax
 
-from muster.runtime import _checks, _jax, _text
+from muster.runtime import _jax, _text
+from muster.runtime._checks import check_seconds
 
 _DIRECTORY = "muster/ids"
 
@@ -52,7 +53,7 @@ def initialize_runtime_to_distributed_ids(timeout: float = 300) -> dict[int, int
     The two can differ on TPU. Every process must call this. Muster's barriers do not need it:
     they look up the ids of their own members.
     """
-    timeout = _checks.check_seconds("timeout", timeout)
+    timeout = check_seconds("timeout", timeout)
     coordinator = _jax.coordinator()
     if coordinator is None:
         return {0: 0}

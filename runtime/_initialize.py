@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from absl import logging
 
-from muster.runtime import _checks, _compilation, _jax, _launchers, _rendezvous, _spare, _text
+from muster.runtime import _compilation, _jax, _launchers, _rendezvous, _spare, _text
+from muster.runtime._checks import check_integer
 from muster.runtime._spare import Point
 
 _HEAD_START = 10.0  # Seconds for a local coordinator. Any further wait is left to JAX.
@@ -54,10 +55,8 @@ def initialize(
     if reason := _reason_to_skip(skip):
         return _not_started(reason)
     address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS")
-    size = (
-        None if num_processes is None else _checks.check_integer("num_processes", num_processes, 1)
-    )
-    rank = None if process_id is None else _checks.check_integer("process_id", process_id, 0)
+    size = None if num_processes is None else check_integer("num_processes", num_processes, 1)
+    rank = None if process_id is None else check_integer("process_id", process_id, 0)
     launch = _detect(complete=None not in (address, size, rank))
     if launch:
         size, rank = size or launch.size, launch.rank if rank is None else rank

@@ -163,11 +163,7 @@ class StepWriter:
 
     def _nodes(self, portable: bool) -> tuple[list[Node], list[tuple[Array, _model.Box, Any]]]:
         layout = self._reader.layout
-        own = (
-            layout.private_values(self._reader.describe(layout.shared))
-            if layout.private_leaves
-            else {}
-        )
+        own = self._reader.private_values(layout.shared)
         nodes = [Node(path, kind) for path, kind in layout.table.empties]
         scalars: list[tuple[Array, _model.Box, Any]] = []
         for i, leaf in enumerate(layout.leaves):

@@ -119,9 +119,7 @@ def _in_child() -> None:
     """Gives a forked child the usual SIGTERM back, so that a data loader can end its workers."""
     while watch := _installed():
         signal.signal(signal.SIGTERM, watch._previous)
-    if (
-        _runtime.has_preemption_service()
-    ):  # This replaces JAX's handler by the one that Python knows.
+    if _runtime.has_preemption_service():  # Replace JAX's handler by the one that Python knows.
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
     _after_fork()
 

@@ -149,12 +149,13 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
     summary = PrivateSummary([None] * save.processes, [])
 
     def summarise() -> None:
+        """Process 0 reads every private bundle's description, so that the others need not."""
+        nonlocal summary
         if job.index != 0:
             return
         if not entry.recoverable:
             lost = [bundle for bundle in entry.save.bundles if bundle not in entry.holders]
             raise Damage(f"no host has {', nor '.join(map(reader.contents, lost[:3]))}")
-        nonlocal summary
         summary = _reading.summarise_private(reader)
         reply = Reply("the summary of the save", _base.encode_record(summary))
         job.peers.services["summary"] = lambda _: reply
@@ -167,9 +168,8 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         resized = save.processes != job.size
         saved = _reading.saved_leaves(reader, private, summary.differing, resized)
         assembly = Assembly(target, saved, partial)
-        _reading.fill_targets(
-            reader, _reading.needed_shards(reader.layout, saved, private, assembly.shards)
-        )
+        needed = _reading.needed_shards(reader.layout, saved, private, assembly.shards)
+        _reading.fill_targets(reader, needed)
         states = dict(enumerate(map(_model.decode_value, summary.process_states)))
         metadata = _model.decode_value(reader.header.metadata)
         taken = _sources(**reader.taken)

@@ -28,15 +28,10 @@ def report(
 ) -> Report:
     runs = _local.runs_in(directory) if speaks_for_host else []
     commits = {run: _local.has_commits(directory, run) for run in runs}
-    same_path = {}
+    same_path, here = {}, persistent and _place(persistent.store.root)
     for run in filter(commits.get, runs):
         record = _local.recorded_timeline(directory, run)
-        if (
-            persistent
-            and record
-            and record.store
-            and _place(record.store) == _place(persistent.store.root)
-        ):
+        if record and record.store and _place(record.store) == here:
             same_path[run] = record.timeline
     stored = persistent.find_run() if persistent and process == 0 else None
     return Report(stored=stored, commits=commits, same_path=same_path)

@@ -32,7 +32,7 @@ def summarise_private(reader: Reader) -> PrivateSummary:
         for bundle in bundles:
             description = reader.describe(bundle)
             sums = {p.leaf: _reader.checksum_of(p, description) for p in reader.pieces(bundle)}
-            for i, (spec, value) in reader.layout.private_values(description).items():
+            for i, (spec, value) in reader.private_values(bundle).items():
                 variants[i].add((spec._replace(sharding=None), str(value), sums.get(i)))
         states = [reader.describe(bundle)["process_state"] for bundle in bundles]
     return PrivateSummary(states, [i for i, found in variants.items() if len(found) > 1])
@@ -43,14 +43,13 @@ def saved_leaves(
 ) -> dict[int, SavedLeaf]:
     """The save's leaves, with the host-local ones from the bundle `private`."""
     layout, differing = reader.layout, set(differing)
-    description = reader.describe(private) if layout.private_leaves else None
     with _base.parsing("its list of leaves"):
-        own = layout.private_values(description) if description else {}
+        own = reader.private_values(private)
         saved = {}
         for i, leaf in enumerate(layout.leaves):
             spec, value = (leaf.spec, None) if leaf.spec else own[i]
             shardings = (
-                description["shardings"] if description and i in own else layout.table.shardings
+                layout.table.shardings if leaf.spec else reader.describe(private)["shardings"]
             )
             sharding = None if spec.sharding is None else shardings[spec.sharding]
             differs = i in differing

@@ -10,7 +10,16 @@ from absl import logging
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._base import Damage, Unreachable
-from muster.checkpointing._model import Bytes, Description, Header, Layout, Piece, SaveInfo
+from muster.checkpointing._model import (
+    Bytes,
+    Description,
+    Encoded,
+    Header,
+    Layout,
+    Piece,
+    SaveInfo,
+    Spec,
+)
 from muster.runtime._internal import printable
 
 _BATCH_BYTES = 8 << 20  # Small enough to be checksummed while it is still in the cache.
@@ -101,6 +110,10 @@ class Reader:
         description = self.describe(bundle)
         with _base.parsing(f"the description of bundle {bundle}"):
             return self.layout.pieces(bundle, description)
+
+    def private_values(self, bundle: int) -> dict[int, tuple[Spec, Encoded | None]]:
+        layout = self.layout
+        return layout.private_values(self.describe(bundle)) if layout.private_leaves else {}
 
     def read(self, bundle: int, pieces: list[Piece], buffers: Sequence[Any]) -> None:
         """Fills one padded buffer for each piece, taking each from the first good copy."""
