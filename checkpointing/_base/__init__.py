@@ -17,7 +17,7 @@ from muster.checkpointing._base._options import (
     comparable_options,
     expect_options,
 )
-from muster.checkpointing._base._parallel import in_parallel
+from muster.checkpointing._base._parallel import copying_threads, in_parallel
 from muster.checkpointing._base._records import (
     LARGEST_RECORD,
     check_record_size,

@@ -1,7 +1,8 @@
-"""Keeps several peers, or several requests to a store, busy at once."""
+"""Keeps several peers, cores or requests to a store busy at once."""
 
 import collections
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -13,7 +14,14 @@ _MOST_STREAMS = 8
 T = TypeVar("T")
 
 
-def in_parallel(work: Callable[[T], object], items: Sequence[T]) -> None:
+def copying_threads() -> int:
+    """How many threads may copy and checksum at once. One core cannot use a host's memory fully."""
+    return max(1, min(_MOST_STREAMS, len(os.sched_getaffinity(0)) // 2))
+
+
+def in_parallel(
+    work: Callable[[T], object], items: Sequence[T], threads: int = _MOST_STREAMS
+) -> None:
     """Works on several items at once.
 
     If some fail, raises `Damage` in preference to other errors.
@@ -33,15 +41,15 @@ def in_parallel(work: Callable[[T], object], items: Sequence[T]) -> None:
                     errors.append(error)
 
     # Not an executor, which refuses work once the interpreter has begun to exit.
-    threads = []
+    started = []
     try:
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
-            for _ in items[1:_MOST_STREAMS]:
-                threads.append(_barrier.start_thread(drain, "read"))
+            for _ in items[1:threads]:
+                started.append(_barrier.start_thread(drain, "read"))
         drain()
     finally:
         queue.clear()
-    for thread in threads:
+    for thread in started:
         thread.join()
     if errors:
         # One proof of damage is enough to fall back, even if other copies were unreachable.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from muster.checkpointing import _base, _model
-from muster.checkpointing._model import Description, Encoded
+from muster.checkpointing._model import Description, Encoded, Piece
 from muster.checkpointing._pytree._plan import Plan
 from muster.runtime import _internal as _runtime
 
@@ -83,9 +83,26 @@ class Snapshot:
 
     def drain(self) -> None:
         """Copies the staged shards as they arrive, and lets go of each. For the background."""
-        for i in sorted(self._staged):
+
+        def move(i: int) -> None:
             self._targets[i][...] = np.asarray(self._sources[i])
             self._sources[i] = None
+
+        _base.in_parallel(move, sorted(self._staged), self._threads)
+
+    @property
+    def _threads(self) -> int:
+        """On the CPU back end, where nothing is staged, training needs the other cores."""
+        return _base.copying_threads() if self._staged else 1
+
+    def _checksums(self, data: memoryview, pieces: list[Piece]) -> str:
+        sums = [""] * len(pieces)
+
+        def take(piece: Piece) -> None:
+            sums[piece.number] = _base.checksum(data[piece.offset : piece.offset + piece.nbytes])
+
+        _base.in_parallel(take, pieces, self._threads)
+        return "".join(sums)
 
     @property
     def has_private(self) -> bool:
@@ -94,11 +111,10 @@ class Snapshot:
     def describe(self, memory: memoryview) -> dict[int, Description]:
         """Takes the checksums, and returns the description of each bundle written here."""
         plan = self._plan
-        descriptions: dict[int, Description] = {}
-        for bundle, pieces in plan.pieces.items():
-            data = memory[plan.offsets[bundle] :]
-            sums = [_base.checksum(data[p.offset : p.offset + p.nbytes]) for p in pieces]
-            descriptions[bundle] = {"checksums": "".join(sums)}
+        descriptions: dict[int, Description] = {
+            bundle: {"checksums": self._checksums(memory[plan.offsets[bundle] :], pieces)}
+            for bundle, pieces in plan.pieces.items()
+        }
         descriptions[plan.private_bundle] |= {
             "specs": plan.private_specs,
             "shardings": plan.private_shardings,

@@ -91,8 +91,11 @@ def fill_targets(reader: Reader, needed: Needs) -> None:
                     cut.append(piece)
         if len(exact) + len(cut) != len(served):
             raise Damage(f"bundle {bundle} lacks shards that the list of leaves puts in it")
-        for batch in _reader.batches(list(exact)):
-            reader.read(bundle, batch, [exact[piece].memory for piece in batch])
+        _base.in_parallel(
+            lambda batch: reader.read(bundle, batch, [exact[piece].memory for piece in batch]),
+            list(_reader.batches(list(exact))),
+            max(1, _base.copying_threads() // len(needed)),
+        )
         for batch in _reader.batches(cut, limit=1 << 20):
             with scratch:
                 _scatter(batch, reader.load(bundle, batch), served)
