@@ -81,7 +81,8 @@ class CheckpointManager:
         self._watch.reached(step)
         force = bool(force) or step == self._watch.step
         saved = self._saver.save(step, force, state, process_state, custom_metadata)
-        _runtime.invite_spare()
+        if saved or step != self.latest_step():  # The restored step is no sign of progress.
+            _runtime.invite_spare()
         return saved
 
     def restore(

@@ -1,6 +1,6 @@
 """What every floor needs: errors, options, checksummed records, statistics and threads.
 
-It knows nothing of states, saves or tiers.
+It touches no state, no checkpoint and no other process.
 """
 
 from muster.checkpointing._base._errors import (

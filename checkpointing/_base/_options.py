@@ -107,6 +107,7 @@ class PersistentCheckpointOptions:
             raise ValueError(
                 f"item_name must be a plain directory name other than 'muster', but is {name!r}."
             )
+        _clean(self, lambda _, text: str.__str__(text), "item_name")  # Records take no subclass.
         if self.step_name_format is not None and not (
             hasattr(self.step_name_format, "build_name")
             and re.fullmatch(r"([^/]*\D)?0*12", self.step_name_format.build_name(12))

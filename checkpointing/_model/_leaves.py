@@ -68,7 +68,7 @@ def path_of(keys: tuple[Any, ...]) -> Path:
 
 def _key_name(key: Any) -> str | int:
     if isinstance(key, jax.tree_util.DictKey):
-        return str(key.key)
+        return str.__str__(str(key.key))  # A plain str, even if `__str__` gives a subclass.
     if isinstance(key, jax.tree_util.SequenceKey):
         return int(key.idx)
     if isinstance(key, jax.tree_util.FlattenedIndexKey):

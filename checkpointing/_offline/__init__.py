@@ -1,4 +1,4 @@
-"""Lists, verifies, exports and cleans checkpoints without a job.
+"""Lists, verifies and exports checkpoints without a job.
 
 The `muster` command is built on it.
 """

@@ -1,4 +1,4 @@
-"""Ends the open managers when the interpreter exits or crashes, but not in a forked child."""
+"""Ends the open managers at an exit or a crash. A forked child leaves its parent's alone."""
 
 import atexit
 import functools
@@ -32,7 +32,7 @@ def _is_interactive() -> bool:
 def _on_crash(
     kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
 ) -> None:
-    """Ends the managers before the crash is reported, at which a launcher may kill the job."""
+    """Starts ending the managers before the crash is reported, when a launcher may kill the job."""
     report = functools.partial(_previous_hook, kind, error, traceback)
     if _is_interactive():
         report()

@@ -172,7 +172,7 @@ def _attempt(job: Job, entry: Entry, target: Any, partial: bool) -> Restored:
         _reading.fill_targets(reader, needed)
         states = dict(enumerate(map(_model.decode_value, summary.process_states)))
         metadata = _model.decode_value(reader.header.metadata)
-        taken = _sources(**reader.taken)
+        taken = {tier: reader.taken[tier] for tier in ("local", "peer", "persistent")}
         return Restored(save.step, assembly.build(), metadata, states, taken, (job.index, job.size))
 
     if entry.save.private or not entry.recoverable:
@@ -184,7 +184,7 @@ def _read_foreign(job: Job, entry: Entry, target: Any, partial: bool) -> Restore
     assert job.persistent and entry.stored
     stored = ForeignStep(job.persistent.store, entry.stored, job.options.persistent.item_name)
     assembly = Assembly(target, stored.leaves, partial)
-    taken = _sources(persistent=stored.fill(assembly.shards))
+    taken = {"local": 0, "peer": 0, "persistent": stored.fill(assembly.shards)}
     states = dict.fromkeys(range(job.size))
     process = job.index, job.size
     return Restored(entry.save.step, assembly.build(), stored.metadata, states, taken, process)
@@ -201,7 +201,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def _sources(local: int = 0, peer: int = 0, persistent: int = 0) -> dict[str, int]:
-    return {"local": local, "peer": peer, "persistent": persistent}

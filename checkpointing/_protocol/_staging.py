@@ -24,7 +24,7 @@ class StagedSave:
     committed: bool = False
     metadata: Encoded | None = None
     error: BaseException | None = None
-    refused: bool = False  # The error is not the disk's, so `save` raises it at once.
+    refused: bool = False  # It is no lack of disk or memory, so `save` raises it at once.
     plan: Plan | None = None
     snapshot: Snapshot | None = None
     slot: Slot | None = None

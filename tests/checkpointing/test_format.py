@@ -108,6 +108,18 @@ def test_text_that_is_not_unicode_survives_both_tiers(tmp_path):
         assert (found.state, found.process_state, found.custom_metadata) == (state, "\ud800", state)
 
 
+def test_subclasses_of_str_serve_as_an_item_name_and_as_keys(tmp_path):
+    class Key(str):
+        def __str__(self):
+            return self
+
+    with s.manager(tmp_path, item_name=np.str_("model")) as manager:
+        manager.save(0, {Key("x"): 1})
+    with s.manager(tmp_path, hosts=[1]) as manager:
+        assert manager.restore({"x": 0}).state == {"x": 1}
+    assert (tmp_path / "store" / "0" / "model").is_dir()
+
+
 def test_a_manifest_cannot_name_a_path_and_links_are_not_followed(tmp_path):
     s.train(tmp_path, [1, 2, 3], keep=3)
     manifests = sorted(s.host(tmp_path).rglob("slot-*.json"))

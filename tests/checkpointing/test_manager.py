@@ -26,6 +26,7 @@ from muster.checkpointing import PersistentCheckpointOptions as Persistent
 from muster.checkpointing._base import _stats
 from muster.checkpointing._protocol import _pacing
 from muster.checkpointing._pytree import _snapshot
+from muster.runtime import _internal
 from tests.checkpointing import scenario as s
 from tests.helpers import logs
 
@@ -356,6 +357,13 @@ def test_phases_reach_the_manager_monitoring_and_the_profiler(tmp_path):
     assert stats.bytes == {"snapshot": 1024, "copy": 0, "upload": 1024}
     (trace,) = tmp_path.rglob("*.xplane.pb")
     assert b"muster.snapshot" in trace.read_bytes() and b"muster.checksum" in trace.read_bytes()
+
+
+def test_a_spare_job_is_invited_only_once_training_has_moved_on(tmp_path):
+    s.train(tmp_path, [1])
+    with s.manager(tmp_path) as manager, mock.patch.object(_internal, "invite_spare") as invite:
+        assert not manager.save(1, s.state(1)) and not invite.called
+        assert manager.save(2, s.state(2)) and invite.called
 
 
 def test_pacer_keeps_to_the_budget_and_follows_the_costs():
