@@ -93,7 +93,7 @@ class Trainer:
     def __init__(self, manager, reaction):
         self.manager, self.reaction = manager, reaction
         self.accepted = self.acknowledged = None
-        self.closed, self.errors = False, []
+        self.closed, self.told, self.errors = False, False, []
 
     def save(self, step, force=False):
         state, position = s.state(step + SALT), s.position(step + SALT)
@@ -103,8 +103,13 @@ class Trainer:
             self.accepted = step
 
     def close(self):
-        self.manager.close()
-        self.closed = not any(isinstance(e, checkpointing.CheckpointError) for e in self.errors)
+        """Only the first `close` reports a failure, so a later one promises nothing."""
+        try:
+            self.manager.close()
+        except barrier.BarrierError:
+            self.told = True
+            raise
+        self.closed = not self.told
 
     def run(self):
         calls = [lambda: s.check(self.manager, 2, step=2)]
@@ -120,7 +125,7 @@ class Trainer:
             except BaseException as error:
                 self.errors.append(error)
                 if isinstance(error, checkpointing.CheckpointError):
-                    self.accepted = None
+                    self.accepted, self.told = None, True
                 if self.reaction == "leave":
                     return self.manager.__exit__(type(error), error, None)
                 if self.reaction == "close":
