@@ -3,12 +3,15 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from muster.barrier import _naming, _threads
 from muster.barrier._naming import Scope
 
 current_scope: contextvars.ContextVar[Scope] = contextvars.ContextVar("muster_scope", default=())
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -31,3 +34,10 @@ def scope_at(path: Scope) -> Iterator[None]:
         yield
     finally:
         current_scope.reset(token)
+
+
+def run_in_scope(path: Scope, work: Callable[[], T]) -> T:
+    """Like `scope_at`, but Ctrl-C cannot leave the caller inside the scope."""
+    context = contextvars.copy_context()
+    context.run(current_scope.set, path)
+    return context.run(work)

@@ -145,12 +145,12 @@ class BarrierGroup(Group):
             raise barrier.BarrierError("JAX's distributed runtime has been shut down.")
 
     def _vote(self, name: str, ballot: Any, timeout: float) -> list[tuple[int, Any]]:
-        with _barrier.scope_at(self._scope):
-            return _barrier.vote(ballot, name, timeout)
+        return _barrier.run_in_scope(self._scope, lambda: _barrier.vote(ballot, name, timeout))
 
     def _exchange(self, name: str, value: Any, timeout: float) -> list[Any]:
-        with _barrier.scope_at(self._scope):
-            return _barrier.gather_json(value, name, timeout)
+        return _barrier.run_in_scope(
+            self._scope, lambda: _barrier.gather_json(value, name, timeout)
+        )
 
     def abandon(self, error: BaseException | None) -> None:
         super().abandon(error)

@@ -1,8 +1,10 @@
 """Exits without `close`, errors after a SIGTERM, Ctrl-C and forks, in real processes."""
 
 import contextlib
+import contextvars
 import os
 import signal
+import sys
 import threading
 from unittest import mock
 
@@ -10,6 +12,7 @@ import jax
 import pytest
 
 from muster import barrier, testing
+from muster.barrier import _scope
 from muster.checkpointing import CheckpointError
 from muster.checkpointing._base import _worker
 from muster.checkpointing._persistent import _store
@@ -202,6 +205,24 @@ def test_ctrl_c_in_close_lets_the_upload_end_and_the_next_manager_open(tmp_path,
         threading.Timer(0.2, over.set).start()
         manager.close() if again else s.recover(tmp_path, 2)
         assert stored(tmp_path) == [2]
+
+
+@testing.multiprocess(processes=2)
+def test_a_vote_never_changes_the_callers_barrier_scope(tmp_path):
+    """Ctrl-C could then stop it from changing the scope back."""
+    seen, before = set(), _scope.current_scope.get()
+    with s.manager(tmp_path) as manager:
+
+        def restore():
+            sys.setprofile(lambda *_: seen.add(caller.get(_scope.current_scope)))
+            try:
+                manager.restore(s.state(0))
+            finally:
+                sys.setprofile(None)
+
+        caller = contextvars.copy_context()
+        caller.run(restore)
+    assert seen == {before}
 
 
 def test_ctrl_c_never_makes_a_running_task_look_finished():
