@@ -23,7 +23,7 @@ from muster.runtime import _internal as _runtime
 from muster.runtime._internal import describe_error, printable
 
 _FRAMES = 3
-_PLUMBING = ("/threading.py", "<frozen runpy>", "/runtime/_bootstrap.py")
+_PLUMBING = ("/threading.py", "<frozen runpy>", "/_supervisor/_bootstrap.py")
 _MANY = 32  # From here on, one large request is cheaper than one for each process.
 _PATIENCE = 2.0  # Seconds after which a process counts as not answering.
 _LONGEST_REASON = 500

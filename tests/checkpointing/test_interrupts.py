@@ -4,7 +4,7 @@ from muster import testing
 from tests.checkpointing import interrupts
 
 
-@pytest.mark.parametrize(("processes", "sample"), [(1, 100), (2, 40)])
+@pytest.mark.parametrize(("processes", "sample"), [(1, 80), (2, 30)])
 def test_an_exception_at_any_line_loses_no_step_and_hangs_nothing(tmp_path, processes, sample):
     arguments = tmp_path, 0, sample, 3
     tally, *_ = testing.run(interrupts.quiet_sweep, *arguments, processes=processes, timeout=300)

@@ -127,7 +127,6 @@ def test_a_job_paused_before_any_change_to_a_directory(tmp_path):
     assert len(replace_at_each_point(tmp_path, tmp_path / "stores", None)) > 20
 
 
-@pytest.mark.compat
 def test_a_job_paused_before_each_kind_of_change_to_a_bucket(tmp_path, bucket):
     """Each change is listed with whether the successor uploads the same step."""
     wanted = {
