@@ -34,7 +34,8 @@ def _check(store: Store, name: str, save: SaveInfo) -> None:
 
 def remove_remains(store: Store) -> int:
     """Deletes all else that was set aside, such as damaged steps, and returns its bytes."""
-    size = store.size(_steps.ASIDE) if store.directories(_steps.ASIDE) else 0
-    for folder in store.directories(_steps.ASIDE):
+    folders = store.directories(_steps.ASIDE)
+    size = store.size(_steps.ASIDE) if folders else 0
+    for folder in folders:
         store.delete(f"{_steps.ASIDE}/{folder}")
     return size

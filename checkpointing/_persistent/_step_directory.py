@@ -25,7 +25,10 @@ class StepDirectory:
 
     def forget(self, name: str | None = None) -> None:
         """Has `steps` read this step, or every step, again. It remembers the finished ones."""
-        self._finished = {k: step for k, step in self._finished.items() if name not in (None, k)}
+        if name is None:
+            self._finished.clear()
+        else:
+            self._finished.pop(name, None)
 
     def steps(self, any_prefix: bool = False) -> list[Step]:
         prefix = re.sub(r"0*1$", "", self.name(1))

@@ -9,6 +9,7 @@ import types
 import weakref
 from collections.abc import Callable
 
+from muster.barrier._internal import is_interactive
 from muster.checkpointing._protocol._preemption import Watch
 from muster.checkpointing._protocol._session import sessions
 from muster.runtime import _internal as _runtime
@@ -25,23 +26,19 @@ def _abandon_all(error: BaseException, meanwhile: Callable[[], None] = lambda: N
         session.finish_abandoning(error, exiting=True)
 
 
-def _is_interactive() -> bool:
-    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
-
-
 def _on_crash(
     kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
 ) -> None:
     """Starts ending the managers before the crash is reported, when a launcher may kill the job."""
     report = functools.partial(_previous_hook, kind, error, traceback)
-    if _is_interactive():
+    if is_interactive():
         report()
     else:
         _abandon_all(error, report)
 
 
 def _on_exit() -> None:
-    crash = None if _is_interactive() else sys.exception() or getattr(sys, "last_value", None)
+    crash = None if is_interactive() else sys.exception() or getattr(sys, "last_value", None)
     if crash and not isinstance(crash, SystemExit):  # A crash that bypassed `_on_crash`.
         return _abandon_all(crash)
     ending = list(sessions)
