@@ -1,6 +1,7 @@
 """An emergency checkpoint manager: host RAM at every step, peers for lost hosts, then Orbax."""
 
 from muster.checkpointing._base import (
+    BadNumbers,
     CheckpointError,
     CheckpointManagerOptions,
     LocalCheckpointOptions,
@@ -12,6 +13,7 @@ from muster.checkpointing._manager import CheckpointManager
 from muster.checkpointing._offline import follow, load
 
 __all__ = [
+    "BadNumbers",
     "CheckpointError",
     "CheckpointManager",
     "CheckpointManagerOptions",

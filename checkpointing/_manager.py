@@ -74,22 +74,24 @@ class CheckpointManager:
         On return the state may be donated, deleted or changed. The rest happens in the background.
 
         Args:
-            step: A non-negative integer. The latest step again is skipped. An earlier one raises.
+            step: A non-negative integer. An earlier step than the latest raises. The latest step
+                again is skipped, but gets the metrics that it lacks.
             state: A pytree of JAX or NumPy arrays, references, typed PRNG keys and Python values.
             process_state: This process's own JSON value or bytes, up to 16 MiB.
             custom_metadata: A JSON value for the whole step, up to 1 MiB. Process 0's counts.
             metrics: A dict of JSON values and scalar arrays, up to 16 KiB. Process 0's count.
-            force: Writes the step to every tier that lacks it.
+            force: Writes the step to every tier. It replaces an earlier save of the same step, and
+                takes over that one's `process_state` and `custom_metadata` unless it has its own.
 
         Raises:
-            CheckpointError: The previous local save failed. This step is then not saved.
+            BadNumbers: An array of the previous save had got a NaN or an infinity.
+            CheckpointError: The previous local save failed, or a milestone cannot reach the store.
+                This step is then not saved.
         """
         step = self._step(step)
         self._session.arrive(step)
-        force = bool(force) or step == self._watch.step
-        saved = self._saver.save(
-            step, force, Passed(state, process_state, custom_metadata, metrics)
-        )
+        passed = Passed(state, process_state, custom_metadata, metrics)
+        saved = self._saver.save(step, bool(force), step == self._watch.step, passed)
         if saved or step != self.latest_step():  # The restored step is no sign of progress.
             barrier.progress(step)
             _runtime.invite_spare()
@@ -108,7 +110,7 @@ class CheckpointManager:
     ) -> Restored | None:
         """Restores the newest step that can be recovered whole. Every process calls it.
 
-        The next save abandons whatever came after the restored step.
+        If the next save goes back over later steps, it abandons them all.
 
         Args:
             target: The state's structure. Arrays or `jax.ShapeDtypeStruct`s give the shapes,
@@ -203,8 +205,8 @@ class CheckpointManager:
     def close(self) -> None:
         """Makes the newest step persistent and lets go of everything. Every process calls it.
 
-        A clean exit does the same, but can only log a failure. After Ctrl-C the work goes on in
-        the background, and a second call waits for it.
+        A clean exit does the same, and a failure then makes the exit status 1. After Ctrl-C the
+        work goes on in the background, and a second call waits for it.
 
         Raises:
             CheckpointError: The last local save failed, or the newest step could not be uploaded.

@@ -8,6 +8,7 @@ from muster.checkpointing._base._errors import (
     CheckpointError,
     Conflict,
     Damage,
+    Drift,
     Permanent,
     Silent,
     Unreachable,

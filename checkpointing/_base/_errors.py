@@ -14,7 +14,11 @@ class Damage(Permanent):
 
 
 class BadNumbers(CheckpointError):
-    """A save was refused because its state holds a NaN."""
+    """A save was refused, because an array has got a NaN or an infinity. Earlier steps are safe."""
+
+
+class Drift(Permanent):
+    """Replicas that should be equal are not."""
 
 
 class Unreachable(CheckpointError):

@@ -175,19 +175,23 @@ class CheckpointManagerOptions:
         persistent: Those of the persistent tier.
         enable_async_checkpointing: If False, `save` returns only when every tier is written.
         timeout: Seconds for which processes wait for each other.
-        reject_nan: Fails the save of a state that holds a NaN, so that the good steps stay.
-        check_replicas: What to do if shards that the sharding calls equal are not: "warn", "raise"
-            to fail the save, or "off".
+        reject_nan: By default, a save fails with `BadNumbers` if an array has a NaN and had none in
+            the last step, and likewise for infinity. Scalars are exempt. True also refuses every
+            NaN in the state, and False checks nothing.
+        check_replicas: What to do if shards that the sharding calls equal are not: "raise" to fail
+            the save, "warn", or "off".
     """
 
     local: LocalCheckpointOptions = LocalCheckpointOptions()
     persistent: PersistentCheckpointOptions = PersistentCheckpointOptions()
     enable_async_checkpointing: bool = True
     timeout: float = 300
-    reject_nan: bool = False
-    check_replicas: Literal["warn", "raise", "off"] = "warn"
+    reject_nan: bool | None = None
+    check_replicas: Literal["warn", "raise", "off"] = "raise"
 
     def __post_init__(self) -> None:
+        if self.reject_nan is not None:
+            _clean(self, lambda _, value: bool(value), "reject_nan")
         if self.check_replicas not in ("warn", "raise", "off"):
             raise ValueError(
                 f"check_replicas must be 'warn', 'raise' or 'off', but is {self.check_replicas!r}."
@@ -214,6 +218,6 @@ def comparable_options(options: CheckpointManagerOptions) -> dict[str, Any]:
     } | {
         "persistent.preservation_policy": type(options.persistent.preservation_policy).__name__,
         "enable_async_checkpointing": bool(options.enable_async_checkpointing),
-        "reject_nan": bool(options.reject_nan),
+        "reject_nan": options.reject_nan,
         "check_replicas": str(options.check_replicas),
     }

@@ -112,17 +112,10 @@ class Filling:
         rows = zip(*(column.tolist() for column in places), strict=True)
         return [files[slot].memory[start:stop] for slot, start, stop in rows]
 
-    def take_checksums(self, numbers: Sequence[int], threads: int = 1) -> list[str]:
+    def take_checksums(self, numbers: Sequence[int]) -> list[str]:
         """Of the bytes that some pieces have now."""
-        pieces, checksum = self.homes.pieces, _base.checksum
         pairs = zip(numbers, self.buffers(numbers), strict=True)
-        found: list[Any] = [data[: pieces[number].nbytes] for number, data in pairs]
-        if threads == 1:
-            return list(map(checksum, found))
-        _base.in_parallel(
-            lambda i: found.__setitem__(i, checksum(found[i])), range(len(found)), threads
-        )
-        return found
+        return [_base.checksum(data[: self.homes.pieces[number].nbytes]) for number, data in pairs]
 
     def forget_damaged(self) -> None:
         """Checks an earlier save that was read from a manifest, so that no damage is handed on."""
@@ -132,22 +125,43 @@ class Filling:
                 if found != self.old.checksums[number]:
                     self.old.slots[number] = self.stock.slots[number] = ABSENT
 
-    def seal(self, threads: int) -> None:
+    def seal(self, threads: int, find_flaws: bool) -> None:
         """Takes the checksums of what has been written, and shares what is as before."""
-        old, stock = self.old, self.stock
-        numbers = np.flatnonzero(stock.fresh | (not old.checked)).tolist()
-        for number, found in zip(numbers, self.take_checksums(numbers, threads), strict=True):
-            stock.checksums[number] = found
-            if found == old.checksums[number] and stock.fresh[number]:
-                held = old.slots[number] != ABSENT
-                if held and self.is_unchanged(number, (...,), *self.arrays([number])):
-                    stock.slots[number], stock.offsets[number] = (
-                        old.slots[number],
-                        old.offsets[number],
-                    )
-                    stock.fresh[number] = False
-                else:
-                    self.found_damage = True
+        old, stock, pieces = self.old, self.stock, self.homes.pieces
+
+        def examine(numbers: range) -> None:
+            which = slice(numbers.start, numbers.stop)
+            if find_flaws:
+                found = _model.examine(self.memory(numbers.start), pieces[which])
+                stock.checksums[which], stock.flaws[which] = found
+            else:
+                stock.checksums[which] = self.take_checksums(numbers)
+
+        batches = [
+            numbers[batch.start : batch.stop]
+            for numbers in stock.stretches(stock.fresh | (not old.checked))
+            for batch in _model.batches_to_examine(pieces[numbers.start : numbers.stop])
+        ]
+        _base.in_parallel(examine, batches, threads)
+        for number in np.flatnonzero(stock.fresh).tolist():
+            if stock.checksums[number] == old.checksums[number]:
+                self._share_again(number)
+
+    def _share_again(self, number: int) -> None:
+        """For a piece that was written, and has the checksum that it had before."""
+        old, stock, (value,) = self.old, self.stock, self.arrays([number])
+        if old.slots[number] == ABSENT:
+            self.found_damage = True
+        elif self.is_unchanged(number, (...,), value):
+            stock.slots[number], stock.offsets[number] = old.slots[number], old.offsets[number]
+            stock.fresh[number] = False
+        else:
+            self.found_damage = True
+            if (
+                _base.checksum(self.held(number).reshape(-1).view(np.uint8))
+                != old.checksums[number]
+            ):
+                self.held(number)[...] = value  # This mends the earlier saves that share it.
 
     def finish(self, descriptions: dict[int, Description]) -> dict[int, Extent]:
         """Once every piece has its place and its checksum, the extent of each bundle."""

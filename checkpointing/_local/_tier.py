@@ -164,10 +164,10 @@ class LocalTier:
         return [slot for slot in self.slots if (m := slot.manifest) and m.save.id == save]
 
     def mark(self, save: SaveInfo, upload: UploadMark) -> None:
-        """Notes a committed save's metrics, and that it is to be uploaded, for after a crash."""
+        """Notes a committed save's metrics, and if it is to be uploaded, for after a crash."""
         for slot in self.holding(save.id):
             assert slot.manifest
-            slot.manifest.save, slot.manifest.upload = save, upload
+            slot.manifest.save, slot.manifest.upload = save, upload or slot.manifest.upload
             with contextlib.suppress(OSError):  # A full disk must not stop the upload.
                 slot.rewrite(slot.manifest)
 

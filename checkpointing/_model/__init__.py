@@ -73,7 +73,14 @@ from muster.checkpointing._model._matching import (
     split,
     unmatched,
 )
-from muster.checkpointing._model._numbers import cast, first_with_nan
+from muster.checkpointing._model._numbers import (
+    INFINITY,
+    NAN,
+    batches_to_examine,
+    cast,
+    examine,
+    flaws_in,
+)
 from muster.checkpointing._model._packing import Packed, numbered, pack, unpack
 from muster.checkpointing._model._parity import (
     LARGEST_UNIT,

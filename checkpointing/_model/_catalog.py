@@ -36,6 +36,7 @@ class Listing(msgspec.Struct):
     timeline: Timeline
     steps: dict[str, SaveInfo]  # By the name of the directory.
     damage: list[str]
+    aside: list[int] = []  # The numbers of the steps that have been set aside.
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,6 +80,7 @@ class Catalog:
     known: list[Entry]  # Every save that was seen, even if uncommitted or abandoned.
     live: list[Entry]  # The committed saves that count, oldest first.
     damage: list[str]
+    aside: list[int] = dataclasses.field(default_factory=list)  # As in `Listing`.
 
     @property
     def latest(self) -> int | None:
@@ -88,7 +90,7 @@ class Catalog:
     def has_traces(self) -> bool:
         """Whether any tier shows a sign of a commit, so that starting over could lose work."""
         deleted = self.timeline.deleted if self.timeline else []
-        return bool(self.damage) or any(
+        return bool(self.damage or self.aside) or any(
             e.committed and e.save.id not in deleted for e in self.known
         )
 
@@ -107,7 +109,7 @@ def join_catalog(inventories: Sequence[Inventory], listing: Listing | None) -> C
                 entry.groups |= {b: group for m in group for b in m.bundles + m.parity}
     for name, save in listing.steps.items() if listing else []:
         entry = entries.setdefault(save.id, Entry(save))
-        entry.committed, entry.stored = True, name
+        entry.save, entry.committed, entry.stored = save, True, name  # It has any late metrics.
 
     known = list(entries.values())
     damage = [text for inventory in inventories for text in inventory.damage]
@@ -117,7 +119,7 @@ def join_catalog(inventories: Sequence[Inventory], listing: Listing | None) -> C
         return Catalog(None, known, [], damage)
     live = [entry for entry in known if entry.committed and timeline.counts(entry.save)]
     live.sort(key=lambda entry: timeline.order(entry.save))
-    return Catalog(timeline, known, live, damage)
+    return Catalog(timeline, known, live, damage, listing.aside if listing else [])
 
 
 def _newest_timeline(

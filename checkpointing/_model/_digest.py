@@ -27,6 +27,7 @@ class Digest(msgspec.Struct):
     known: list[_Entry]
     live: list[int]  # Indices into `known`.
     damage: list[str]
+    aside: Packed
 
 
 def _columns(rows: list[tuple[int, ...]]) -> list[Packed]:
@@ -52,7 +53,7 @@ def digest_of(catalog: Catalog) -> Digest:
         known.append(_Entry(*about, _columns(holders), _columns(members)))  # type: ignore[arg-type]
     numbers = dict(zip(catalog.known, itertools.count()))
     live = [numbers[entry] for entry in catalog.live]
-    return Digest(catalog.timeline, known, live, catalog.damage[:_MOST_DAMAGE])
+    return Digest(catalog.timeline, known, live, catalog.damage[:_MOST_DAMAGE], pack(catalog.aside))
 
 
 def catalog_from(digest: Digest) -> Catalog:
@@ -67,4 +68,5 @@ def catalog_from(digest: Digest) -> Catalog:
             group += [Member([], []) for _ in range(place + 1 - len(group))]
             member = group[place]
             (member.bundles if bundle in item.save.bundles else member.parity).append(bundle)
-    return Catalog(digest.timeline, known, [known[i] for i in digest.live], digest.damage)
+    live = [known[i] for i in digest.live]
+    return Catalog(digest.timeline, known, live, digest.damage, unpack(digest.aside))

@@ -21,6 +21,7 @@ class History:
     kept: tuple[Entry, ...]  # The newest local saves, oldest first.
     persistent: Mapping[int, SaveInfo]  # By step, in order.
     newest: Entry | None  # What `close` must make persistent.
+    base: Entry | None  # The save that the next one follows.
     owed: tuple[Entry, ...]  # To be uploaded as these very saves, oldest first.
     uploading: tuple[Entry, ...]  # What the running upload was given.
     due: bool  # An upload is due but has not begun. It will take the newest save.
@@ -29,6 +30,9 @@ class History:
     spared: frozenset[str] | None
     stranded: bool  # The run has commits, but none can be recovered.
     damaged: frozenset[str]  # The ids of the saves that a restore could not read.
+    # After the restore of an earlier step: the run's newest step, and the history that goes on from
+    # there. The next save decides between the two.
+    ahead: "tuple[int, History] | None" = None
 
     @classmethod
     def resumed(
@@ -45,7 +49,8 @@ class History:
         usable = [entry for entry in catalog.live if entry.recoverable]
         earlier = [entry for entry in usable if base is not None and entry.save.step <= base]
         later = [entry for entry in catalog.live if base is None or entry.save.step > base]
-        kept = [entry for entry in earlier if entry.whole_locally][-options.local.max_to_keep :]
+        by_step = {entry.save.step: entry for entry in earlier}  # Of two saves, the later counts.
+        kept = [e for e in by_step.values() if e.whole_locally][-options.local.max_to_keep :]
         owed = cut_short(earlier, options.persistent)
         current = catalog.timeline or Timeline.first()
         if timeline:
@@ -56,6 +61,7 @@ class History:
             kept=tuple(kept),
             persistent={entry.save.step: entry.save for entry in earlier if entry.stored},
             newest=usable[-1] if usable else None,
+            base=earlier[-1] if earlier else None,
             owed=tuple(owed),
             uploading=(),
             due=False,
@@ -64,23 +70,35 @@ class History:
             damaged=_ids([entry for entry in catalog.live if entry.damaged]),
         )
 
+    def before(self, step: int, force: bool) -> "History":
+        """The history that a save of `step` follows. Only one that goes back abandons steps."""
+        if self.ahead and (step > self.ahead[0] or (force and step == self.ahead[0])):
+            return self.ahead[1]
+        return self
+
     def agreed(self, marks: Collection[UploadMark]) -> tuple["History", UploadMark]:
         """The processes have agreed to a save, and proposed `marks`. Returns the save's mark."""
         due = self.due or any(marks)
         mark: UploadMark = "due" if any(marks) or (due and not self.uploading) else None
         # A first save may record its timeline even if it then fails, which abandons later steps.
         newest = self.newest if self.recorded else self.kept[-1] if self.kept else None
-        return replace(self, newest=newest, due=due), "keep" if "keep" in marks else mark
+        history = replace(self, newest=newest, due=due, ahead=None)
+        return history, "keep" if "keep" in marks else mark
 
     def committed(self, entry: Entry, keep: int, mark: UploadMark) -> "History":
-        kept = (*self.kept, entry)[-keep:]
-        # If this step's number was persistent already, that was another save, which no longer
-        # counts.
-        persistent = {
-            step: save for step, save in self.persistent.items() if step != entry.save.step
-        }
-        history = replace(self, recorded=True, kept=kept, newest=entry, spared=None)
-        return replace(history, persistent=persistent).owing(entry if mark == "keep" else None)
+        """The save replaces any other of its step."""
+        step = entry.save.step
+        kept = (*(e for e in self.kept if e.save.step != step), entry)[-keep:]
+        owed = tuple(e for e in self.owed if e.save.step != step)
+        persistent = {number: save for number, save in self.persistent.items() if number != step}
+        history = replace(self, recorded=True, kept=kept, newest=entry, base=entry, spared=None)
+        history = replace(history, persistent=persistent, owed=owed)
+        return history.owing(entry if mark == "keep" else None)
+
+    def amended(self, save: SaveInfo, steps: Sequence[int]) -> "History":
+        """A persistent save has got metrics, and retention has left `steps`."""
+        known = {**self.persistent, save.step: save}
+        return replace(self, persistent={n: known.get(n) or SaveInfo("", "", n) for n in steps})
 
     def failed(self, was_due: bool, in_doubt: bool) -> "History":
         """A save has failed. It is `in_doubt` if a restart may yet find it committed.
@@ -94,7 +112,8 @@ class History:
         return replace(self.owing(self.newest), due=False)
 
     def is_persistent(self, entry: Entry) -> bool:
-        return bool(entry.stored) or entry.save.step in self.persistent
+        stored = self.persistent.get(entry.save.step)
+        return bool(entry.stored or (stored and stored.id == entry.save.id))
 
     def owing(self, entry: Entry | None) -> "History":
         if not entry or self.is_persistent(entry) or entry.save.id in _ids(self.owed):
@@ -135,9 +154,6 @@ class History:
         """The saves that wait for the store and have no room, since one slot is for uploads."""
         waiting = {entry.save.id: entry for entry in (*self.uploading, *self.owed)}
         return [entry for name, entry in waiting.items() if name not in _ids(self.kept)][:-1]
-
-    def without(self, entries: Sequence[Entry]) -> "History":
-        return replace(self, owed=tuple(e for e in self.owed if e.save.id not in _ids(entries)))
 
     @property
     def held(self) -> frozenset[str]:

@@ -1,16 +1,19 @@
-"""Looks at the numbers in arrays: for NaNs, and for casts that would change them."""
+"""Looks at the numbers in arrays: for NaNs and infinities, and for casts that would change them."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from muster.checkpointing import _base
 from muster.checkpointing._model._layout import Piece
 from muster.checkpointing._model._leaves import dtype_from
 
-_BLOCK = 1 << 18  # Elements. A second pass finds them in the cache.
+NAN, INFINITY = 1, 2  # The flaws that some numbers can have, as bits.
+_BLOCK = 2 << 20  # Bytes that the search still finds in the cache after their checksum.
 
 
 @functools.cache
@@ -19,51 +22,63 @@ def _is_inexact(name: str) -> bool:
 
 
 @functools.cache
-def _nan_codes(dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """The bit patterns of the NaNs of a float of one or two bytes, in order."""
+def _codes(dtype: np.dtype[Any]) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+    """For a float of one or two bytes, each bit pattern's flaws, and the patterns with any."""
     codes = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}")
     with np.errstate(invalid="ignore"):
-        return codes[np.isnan(codes.view(dtype).astype(np.float32))]
+        values = codes.view(dtype).astype(np.float32)
+    flaws = (NAN * np.isnan(values) + INFINITY * np.isinf(values)).astype(np.uint8)
+    return flaws, codes[flaws > 0]
 
 
-def _blocks(values: np.ndarray[Any, Any]) -> Iterator[np.ndarray[Any, Any]]:
-    return (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
-
-
-def has_nan(data: Any, name: str) -> bool:
+def flaws_in(data: Any, name: str) -> int:
     """NumPy's `max` passes a NaN on at the speed of memory, but only for its own wide floats."""
     if not _is_inexact(name):
-        return False
+        return 0
     values = np.frombuffer(data, dtype_from(name))
     if values.dtype.kind == "c":
         values = values.view(values.real.dtype)
     if values.itemsize > 2 or not values.dtype.isnative:
-        return bool(np.isnan(values.max()))
-    codes = _nan_codes(values.dtype)
+        if np.isfinite(top := values.max()) and np.isfinite(values.min()):
+            return 0
+        return NAN * bool(np.isnan(top)) + INFINITY * bool(np.isinf(values).any())
+    flaws, codes = _codes(values.dtype)
     bits = values.view(codes.dtype)
     if values.itemsize == 1:
-        return any((block == code).any() for block in _blocks(bits) for code in codes)
-    # Each sign's NaNs are its highest patterns, and a signed view puts the positive ones on top.
-    positive, negative = codes[0], codes[len(codes) // 2]
-    return any(b.view(np.int16).max() >= positive or b.max() >= negative for b in _blocks(bits))
+        has_any = any((bits == code).any() for code in codes)
+    else:  # Each sign's flaws are its top patterns, and a signed view puts the positive ones first.
+        has_any = bits.view(np.int16).max() >= codes[0] or bits.max() >= codes[len(codes) // 2]
+    return int(np.bitwise_or.reduce(flaws[bits])) if has_any else 0
 
 
-def first_with_nan(data: memoryview, pieces: Sequence[Piece]) -> Piece | None:
-    """`data` starts with the first piece, and the others follow.
+def batches_to_examine(pieces: Sequence[Piece]) -> Iterator[range]:
+    """Cuts adjacent pieces into runs of one dtype that fit the cache, or that are one piece."""
+    first = 0
+    for number, piece in enumerate(pieces[1:], 1):
+        start = pieces[first]
+        if piece.dtype != start.dtype or piece.offset + piece.nbytes - start.offset > _BLOCK:
+            yield range(first, number)
+            first = number
+    yield range(first, len(pieces))
 
-    It looks at pieces of one dtype together. Padding can only cause a closer look.
+
+def examine(data: memoryview, pieces: Sequence[Piece]) -> tuple[list[str], list[int]]:
+    """The checksum and the flaws of each piece of a batch, for one read of the memory.
+
+    `data` starts with the first piece. The padding between pieces can only cause a closer look.
     """
-    if not pieces:
-        return None
     first, last = pieces[0], pieces[-1]
-    if all(piece.dtype == first.dtype for piece in pieces):
-        if not has_nan(data[: last.offset + last.nbytes - first.offset], first.dtype):
-            return None
-        if len(pieces) == 1:
-            return first
-    half = len(pieces) // 2
-    rest = data[pieces[half].offset - first.offset :]
-    return first_with_nan(data, pieces[:half]) or first_with_nan(rest, pieces[half:])
+    if first.nbytes > _BLOCK:
+        total, flaws = _base.checksummer(), 0
+        for start, stop in itertools.pairwise([*range(0, first.nbytes, _BLOCK), first.nbytes]):
+            total.update(data[start:stop])
+            flaws |= flaws_in(data[start:stop], first.dtype)
+        return [total.hexdigest()], [flaws]
+    parts = [data[(start := p.offset - first.offset) : start + p.nbytes] for p in pieces]
+    checksums = list(map(_base.checksum, parts))
+    if flaws_in(data[: last.offset + last.nbytes - first.offset], first.dtype):
+        return checksums, [flaws_in(part, first.dtype) for part in parts]
+    return checksums, [0] * len(pieces)
 
 
 def cast(values: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

@@ -52,9 +52,14 @@ def _rules(policy: Any) -> list[Any]:
 
 
 def _kept_by(rules: list[Any], saves: Sequence[SaveInfo]) -> set[int]:
-    steps, context = list(map(_Candidate.of, saves)), _orbax().PreservationContext()
-    verdicts = [rule.should_preserve(steps, context=context) for rule in rules]
-    return {s.step for verdict in verdicts for s, kept in zip(steps, verdict, strict=True) if kept}
+    kept, context = set[int](), _orbax().PreservationContext()
+    for rule in rules:
+        # `BestN` keeps all steps without metrics, but the user never asked for a stand-in.
+        ranks = isinstance(rule, _orbax().BestN)
+        steps = [_Candidate.of(s) for s in saves if s.metrics or not (ranks and s.stand_in)]
+        verdict = rule.should_preserve(steps, context=context)
+        kept |= {step.step for step, stays in zip(steps, verdict, strict=True) if stays}
+    return kept
 
 
 def retained(saves: Sequence[SaveInfo], options: PersistentCheckpointOptions) -> list[int]:

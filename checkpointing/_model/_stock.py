@@ -73,6 +73,7 @@ class Stock:
     slots: Ints  # The number of the slot whose file has the piece, or ABSENT.
     offsets: Ints
     checksums: list[str]
+    flaws: Ints  # NAN and INFINITY, as bits, if the save looked for them.
     fresh: Flags  # Whether this very save has written it.
     heat: Ints  # PATIENCE if it changed at this save, and one less at each save since.
     # What it was made from, if that can show it unchanged: a weak reference to an immutable array,
@@ -85,7 +86,8 @@ class Stock:
     def empty(cls, homes: Homes) -> "Stock":
         count = len(homes)
         slots, offsets, heat = np.full(count, ABSENT), homes.offsets.copy(), np.zeros(count, int)
-        return cls(homes, slots, offsets, [""] * count, np.zeros(count, bool), heat, [None] * count)
+        flaws, fresh = np.zeros(count, int), np.zeros(count, bool)
+        return cls(homes, slots, offsets, [""] * count, flaws, fresh, heat, [None] * count)
 
     def carried_to(self, homes: Homes) -> "Stock":
         """A copy for the next save, which may have other pieces. None of them is fresh."""
@@ -101,7 +103,7 @@ class Stock:
             for old, number in pairs:
                 new.checksums[number], new.origins[number] = self.checksums[old], self.origins[old]
         new.slots[theirs], new.offsets[theirs] = self.slots[ours], self.offsets[ours]
-        new.heat[theirs] = self.heat[ours]
+        new.heat[theirs], new.flaws[theirs] = self.heat[ours], self.flaws[ours]
         return new
 
     def checksums_of(self, bundle: int) -> str:

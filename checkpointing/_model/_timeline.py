@@ -26,6 +26,9 @@ class SaveInfo(msgspec.Struct, frozen=True):
     private: bool = False  # Whether it has a private bundle for each process too.
     time: float = 0  # Since the epoch, by process 0's clock. Only the user's own rules read it.
     metrics: str | None = None  # As JSON.
+    revision: int = 0  # How many saves of its step it has replaced.
+    stand_in: bool = False  # It is uploaded in place of a due step that was skipped.
+    program: tuple[str, ...] = ()  # Digests of what made it: the script, and its whole command.
 
     @property
     def bundles(self) -> range:
@@ -58,7 +61,7 @@ class Timeline(msgspec.Struct, frozen=True):
     def knows(self, save: SaveInfo) -> bool:
         return save.timeline in (FOREIGN, self.id) or save.timeline in self.ancestors
 
-    def order(self, save: SaveInfo) -> tuple[bool, int, int]:
+    def order(self, save: SaveInfo) -> tuple[bool, int, int, int]:
         """Sorts saves from oldest to newest.
 
         A timeline only adds steps after its base, so among the saves that count, the order of
@@ -66,7 +69,7 @@ class Timeline(msgspec.Struct, frozen=True):
         """
         lineage = [*self.ancestors, self.id]
         age = lineage.index(save.timeline) if save.timeline in lineage else -1
-        return self.counts(save), save.step, age
+        return self.counts(save), save.step, age, save.revision
 
     def branch(self, name: str, base: int | None, known: Iterable[SaveInfo]) -> "Timeline":
         """The next timeline, which abandons everything after step `base`, known or not.

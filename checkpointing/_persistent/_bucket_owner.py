@@ -11,6 +11,7 @@ A step is written in place, and its commit file last. Three rules keep a replace
 """
 
 import contextlib
+import posixpath
 from collections.abc import Callable
 from typing import Any
 
@@ -78,9 +79,10 @@ class BucketOwner(Owner):
             items = self._items()
         return {path: s for path, s in stamps.items() if _stored_step.is_own_file(path, items)}
 
-    def stage(self, name: str, number: int, is_taken: bool) -> UploadPlace:
-        if is_taken and self._own_files(name, self._store.files(name)):  # It needs those names.
-            self.set_aside(_steps.inspect_step(self._store, name, number))
+    def stage(self, name: str, old: Step | None, counts: bool) -> UploadPlace:
+        if old and self._own_files(name, self._store.files(name)):  # It needs those names.
+            step = _steps.inspect_step(self._store, name, old.number)
+            self._move(step, _steps.REPLACED if counts else _steps.ASIDE)
             self.hold()
         place = UploadPlace(name, _model.new_id())
         self._store.write(f"{name}/{STARTED}", _steps.marker("Started", place.upload), ABSENT)
@@ -97,14 +99,23 @@ class BucketOwner(Owner):
                 store.delete_if(commit, stamp)
             raise Conflict(f"another job has cancelled the upload to {store.url(name)}")
 
+    def rewrite(self, step: Step, path: str, data: bytes) -> None:
+        _, version = self._store.read_with_version(f"{step.name}/{path}")
+        self.hold()
+        self._store.write(f"{step.name}/{path}", data, version)
+
     def set_aside(self, step: Step) -> None:
+        self._move(step, _steps.ASIDE)
+
+    def _move(self, step: Step, place: str) -> None:
         store, stamps = self._store, self._store.files(step.name)
         # The folder's name repeats within a job, so a retry completes the same copy. It differs
         # between jobs, so a replaced job cannot write into it.
         folder = _base.checksum(f"{self.id} {step.save and step.save.id}".encode())
+        target = f"{place}/{folder}/{posixpath.basename(step.name)}"
 
         def copy(path: str) -> None:
-            store.copy(f"{step.name}/{path}", f"{_steps.ASIDE}/{folder}/{step.name}/{path}")
+            store.copy(f"{step.name}/{path}", f"{target}/{path}")
 
         self.hold()
         _base.in_parallel(copy, [path for path in stamps if path != COMMIT])

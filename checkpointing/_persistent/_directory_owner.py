@@ -7,6 +7,7 @@ be enough on NFS, where a client can go on using a directory under its old name.
 """
 
 import os
+import pathlib
 import re
 
 from absl import logging
@@ -65,13 +66,22 @@ class DirectoryOwner(Owner):
                 store.delete(f"{gate}/{name}")
 
     def _write(self, record: RunRecord) -> None:
+        self._write_through_gate(_run_record.RUN_RECORD, record.encode())
+
+    def _write_through_gate(self, target: str, data: bytes) -> None:
         # Not `Store.write`, which would make the gate again if it is gone.
-        scratch = f"{self._gate}/{_run_record.RUN_RECORD}"
+        scratch = f"{self._gate}/{os.path.basename(target)}"
         with self._store.changing(scratch) as path, open(path, "wb") as file:
-            file.write(record.encode())
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        self._store.rename(scratch, _run_record.RUN_RECORD)
+        self._store.rename(scratch, target)
+
+    def rewrite(self, step: Step, path: str, data: bytes) -> None:
+        self.hold()
+        with self._store.changing(f"{step.name}/{path}") as url:
+            pathlib.Path(url).parent.mkdir(exist_ok=True)
+        self._write_through_gate(f"{step.name}/{path}", data)
 
     def _take_in(self, path: str, name: str | None = None) -> str:
         """Moves a directory into the gate, and returns its new path."""
@@ -92,7 +102,7 @@ class DirectoryOwner(Owner):
         except CheckpointError as error:  # A replaced job may still be writing there.
             logging.warning("Could not delete an unfinished upload: %s", error)
 
-    def stage(self, name: str, number: int, is_taken: bool) -> UploadPlace:
+    def stage(self, name: str, old: Step | None, counts: bool) -> UploadPlace:
         return UploadPlace(f"{name}.{_model.new_id()}{_steps.SCRATCH}")
 
     def publish(self, place: UploadPlace, name: str) -> None:

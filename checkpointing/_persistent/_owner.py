@@ -102,15 +102,22 @@ class Owner(abc.ABC):
         """Deletes what unfinished uploads and deletions have left."""
 
     @abc.abstractmethod
-    def stage(self, name: str, number: int, is_taken: bool) -> UploadPlace:
-        """Says where to write the step `name`. It `is_taken` if the last listing had that name."""
+    def stage(self, name: str, old: Step | None, counts: bool) -> UploadPlace:
+        """Says where to write the step `name`.
+
+        `old` is what the last listing had of that name. If it `counts`, it must stay restorable.
+        """
 
     @abc.abstractmethod
     def publish(self, place: UploadPlace, name: str) -> None: ...
 
     @abc.abstractmethod
     def set_aside(self, step: Step) -> None:
-        """Moves a step out of the way of another with its number."""
+        """Moves a step that no longer counts to where no reader takes it for the latest."""
+
+    @abc.abstractmethod
+    def rewrite(self, step: Step, path: str, data: bytes) -> None:
+        """Puts one small file into a finished step, atomically."""
 
     @abc.abstractmethod
     def delete(self, step: Step) -> None:

@@ -40,6 +40,8 @@ class StepDirectory:
         prefix = re.sub(r"0*1$", "", self.name(1))
         names = []
         for name in self.store.directories():
+            if name == _steps.REPLACED:
+                names += _steps.moved_to(self.store, name)
             if not (parts := _steps.split_name(name)):
                 continue
             if parts[0] == prefix:

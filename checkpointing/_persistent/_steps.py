@@ -18,14 +18,18 @@ from muster.checkpointing._persistent import _foreign_item, _stored_step
 from muster.checkpointing._persistent._orbax_metadata import (
     COMMIT,
     METRICS,
+    METRICS_ITEM,
     OWN_ITEM,
     STEP_METADATA,
     TREE_METADATA,
+    step_metadata,
 )
 from muster.checkpointing._persistent._store import Store
 from muster.checkpointing._persistent._stored_step import SUMMARY, Summary
 
-ASIDE = "muster-abandoned"  # Holds the steps that a later save of the same number has displaced.
+ASIDE = "muster-abandoned"  # Holds the steps that no longer count, where Orbax does not look.
+# In an object store, holds a step that still counts while another save is written in its place.
+REPLACED = "muster-replaced"
 STARTED = f"{OWN_ITEM}/started"  # In an object store, names the upload that may commit the step.
 # Orbax takes a directory with this in its name for an unfinished one.
 SCRATCH = ".muster.orbax-checkpoint-tmp"
@@ -146,6 +150,22 @@ def dated(store: Store, step: Step) -> SaveInfo:
     return msgspec.structs.replace(step.save, time=seconds)
 
 
+def files_with_metrics(store: Store, step: Step, save: SaveInfo) -> dict[str, bytes]:
+    """The files of a step that change when it gets the metrics of `save`. Muster's own is last."""
+    with _base.parsing(store.url(f"{step.name}/{STEP_METADATA}")):
+        about = json.loads(store.read(f"{step.name}/{STEP_METADATA}") or "{}")
+        news = step_metadata([], None, save.metrics)
+        about["metrics"] = news["metrics"]
+        if save.metrics and isinstance(handlers := about.get("item_handlers"), dict):
+            handlers[METRICS_ITEM] = news["item_handlers"][METRICS_ITEM]
+    files = {METRICS: save.metrics.encode()} if save.metrics else {}
+    files[STEP_METADATA] = json.dumps(about).encode()
+    if step.run and step.timeline:
+        summary = _stored_step.read_record(store, f"{step.name}/{SUMMARY}", Summary)
+        files[SUMMARY] = _base.encode_record(msgspec.structs.replace(summary, save=save))
+    return files
+
+
 def move_aside(store: Store, path: str, name: str) -> str:
     """On a file system, makes the directory at `path` the displaced step `name`."""
     folder = f"{ASIDE}/{_model.new_id()}"
@@ -155,14 +175,20 @@ def move_aside(store: Store, path: str, name: str) -> str:
     return f"{folder}/{name}"
 
 
+def moved_to(store: Store, place: str) -> list[tuple[str, int]]:
+    """The paths and numbers of the steps in `ASIDE` or `REPLACED`, whole or not."""
+    found: list[tuple[str, int]] = []
+
+    def look(folder: str) -> None:
+        names = [(name, split_name(name)) for name in store.directories(f"{place}/{folder}")]
+        found.extend((f"{place}/{folder}/{name}", parts[1]) for name, parts in names if parts)
+
+    _base.in_parallel(look, store.directories(place))
+    return sorted(found)
+
+
 def displaced_steps(store: Store) -> list[Step]:
-    """The steps that were set aside, whole or not."""
-    return [
-        inspect_step(store, f"{ASIDE}/{folder}/{name}", parts[1])
-        for folder in store.directories(ASIDE)
-        for name in store.directories(f"{ASIDE}/{folder}")
-        if (parts := split_name(name))
-    ]
+    return [inspect_step(store, *pair) for pair in moved_to(store, ASIDE)]
 
 
 def counting(steps: list[Step], timeline: Timeline) -> list[Step]:

@@ -91,7 +91,9 @@ class PersistentTier:
         others = [step for step in steps if step.save and not step.belongs_to(self._run, timeline)]
         for step in others:
             logging.warning("Ignoring %s, which is another run's.", self.store.url(step.name))
-        return _steps.listing_of([step for step in steps if step not in others], timeline)
+        listing = _steps.listing_of([step for step in steps if step not in others], timeline)
+        listing.aside = sorted({number for _, number in _steps.moved_to(self.store, _steps.ASIDE)})
+        return listing
 
     def _hold(self, timeline: Timeline | None = None) -> tuple[Timeline, list[Step]]:
         """Makes or keeps this job the owner. Returns the recorded timeline, and the steps."""
@@ -105,18 +107,28 @@ class PersistentTier:
         self._owner.begin_saving()
 
     def record(self, timeline: Timeline) -> None:
-        """Starts a timeline, and warns of the steps that it abandons."""
+        """Starts a timeline, and moves the steps that it abandons out of Orbax's sight."""
         with self._lock:
             self.published = None
             _, steps = self._hold(timeline)
-            before, self._listed = _steps.counting(steps, self._listed or timeline), timeline
-        if lost := [s.number for s in before if s.save and not timeline.counts(s.save)]:
+            abandoned, self._listed = self._abandoned(steps, timeline), timeline
+            self._set_aside(abandoned)
+        if lost := sorted(step.number for step in abandoned):
             logging.warning(
                 "This run goes on from an earlier step, which abandons the steps %s in %s. They "
                 "are kept, but never restored. Read one with `muster export --abandoned`, or "
                 "remove them with `muster clean --abandoned`.",
                 *(lost, printable(self.store.root)),
             )
+
+    def _abandoned(self, steps: list[Step], timeline: Timeline) -> list[Step]:
+        own = [step for step in steps if not step.stray and step.belongs_to(self._run, timeline)]
+        return [step for step in own if step.save and not timeline.counts(step.save)]
+
+    def _set_aside(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._directory.forget(step.name)
+            self._owner.set_aside(step)
 
     def stage(self, save: SaveInfo) -> UploadPlace | None:
         """Clears the way for an upload, and says where to write. None if the save is there."""
@@ -135,7 +147,8 @@ class PersistentTier:
             self._owner.clear_debris(steps)
             self._directory.forget(name := self._directory.name(save.step))
             self._staged_on = timeline
-            place = self._owner.stage(name, save.step, any(old.name == name for old in steps))
+            taken = next((old for old in steps if old.name == name), None)
+            place = self._owner.stage(name, taken, taken in _steps.counting(steps, timeline))
             return place._replace(items=tuple(self.items))
 
     def summary(self, save: SaveInfo) -> Summary:
@@ -150,20 +163,29 @@ class PersistentTier:
                 self._owner.publish(place, name)
                 own = Step(name, save.step, save, self._run, self._staged_on)
                 self._directory.remember(own)
-            timeline, steps = self._hold()
-            # A twin has the same number, padded otherwise.
-            twins = [s for s in steps if s.save and s.number == save.step and s.save.id != save.id]
-            self.published = save.step
-            return self._retain(
-                [s for s in _steps.counting(steps, timeline) if s not in twins], twins
-            )
+            self.published = max(save.step, self.published or 0)
+            return self._retain()
 
-    def _retain(self, counting: list[Step], twins: Sequence[Step] = ()) -> list[int]:
+    def amend(self, save: SaveInfo) -> list[int]:
+        """Gives a step the save's metrics, applies retention, and returns the steps that count."""
+        with self._lock:
+            for step in self._hold()[1]:
+                if step.save and step.save.id == save.id:
+                    self._directory.forget(step.name)
+                    for path, data in _steps.files_with_metrics(self.store, step, save).items():
+                        self._owner.rewrite(step, path, data)
+            return self._retain()
+
+    def _retain(self) -> list[int]:
         """Returns the steps that retention keeps. It deletes the rest, unless they are claimed."""
+        timeline, steps = self._hold()
+        candidates = _steps.counting(steps, timeline)
+        # Two saves of one step can lie under names that are padded differently. The later counts.
+        counting = list({step.number: step for step in candidates}.values())
         kept = [step.number for step in counting]
         try:
-            for step in twins:
-                self._owner.set_aside(step)
+            twins = [step for step in candidates if step not in counting]
+            self._set_aside(twins + self._abandoned(steps, timeline))
             saves = [step.save for step in counting if step.save]
             if self._options.preservation_policy is not None:
                 saves = [_steps.dated(self.store, step) for step in counting]
@@ -181,6 +203,8 @@ class PersistentTier:
     def delete(self, timeline: Timeline, saves: Sequence[SaveInfo]) -> None:
         """Records a timeline that lacks the saves, and then deletes them."""
         with self._lock:
+            if self._listed and self.notes.read(Closed, self._listed.id):  # It stays finished.
+                self.notes.write(timeline.id, Closed())
             _, steps = self._hold(timeline)
             self._listed, ids = timeline, {save.id for save in saves}
             for step in steps:
@@ -199,8 +223,7 @@ class PersistentTier:
         try:
             with self._lock:
                 if self._spared:
-                    timeline, steps = self._hold()
-                    self._retain(_steps.counting(steps, timeline))
+                    self._retain()
                 if run_is_over and self._listed:
                     self.notes.write(self._listed.id, Closed())
         except CheckpointError as error:

@@ -1,6 +1,5 @@
 """The votes of a local save: the processes agree on it, place their copies, and commit it."""
 
-import cmath
 import time
 
 import msgspec
@@ -14,12 +13,22 @@ from muster.checkpointing._model import (
     Encoded,
     Entry,
     History,
+    Packed,
     SaveInfo,
     Timeline,
     UploadMark,
 )
-from muster.checkpointing._protocol import _copies, _disk, _group, _parity, _replicas, _stages
+from muster.checkpointing._protocol import (
+    _copies,
+    _disk,
+    _flaws,
+    _group,
+    _parity,
+    _revisions,
+    _stages,
+)
 from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._protocol._replicas import ReplicaCheck, explaining
 from muster.checkpointing._protocol._staging import StagedSave
 from muster.checkpointing._pytree import Snapshot
 
@@ -38,6 +47,9 @@ class Ballot(msgspec.Struct, omit_defaults=True, kw_only=True):
     time: float = 0
     error: str | None = None
     bad_numbers: bool = False
+    flaws: Packed = []
+    news: _revisions.News = None  # If its step has been saved before.
+    program: tuple[str, ...] = ()
     refused: bool = False
     upload: UploadMark = None
     uploading: bool = False  # Its part of the last upload has not ended yet.
@@ -59,6 +71,8 @@ def agree(job: Job, staged: StagedSave, history: History, ballot: Ballot) -> lis
     It adds the save's particulars to `ballot`, and returns the distinct ballots.
     """
     save = SaveInfo(next(job.ids), history.timeline.id, staged.stats.step, job.size)
+    if old := _revisions.replaced(history, save.step):
+        save = replace(save, revision=old.save.revision + 1)
     ballot.step, ballot.force = save.step, staged.force
     ballot.refused, ballot.upload = staged.refused, staged.upload
 
@@ -83,7 +97,11 @@ def agree(job: Job, staged: StagedSave, history: History, ballot: Ballot) -> lis
     manifest = staged.slot and staged.slot.manifest
     assert manifest
     first, private = ballots[0], any(ballot.private for ballot in ballots)  # Process 0's is first.
-    manifest.save = replace(manifest.save, private=private, time=first.time, metrics=first.metrics)
+    is_same_state = old and all(ballot.news != "state" for ballot in ballots)
+    metrics = first.metrics or (old.save.metrics if old and is_same_state else None)
+    manifest.save = replace(
+        manifest.save, private=private, time=first.time, metrics=metrics, program=first.program
+    )
     manifest.metadata, staged.distrust = first.metadata, any(b.distrust for b in ballots)
     return ballots
 
@@ -99,38 +117,24 @@ def _offer(job: Job, staged: StagedSave, history: History, save: SaveInfo, ballo
             snapshot.await_transfers()
     with _base.phase(staged.stats, "checksum"):
         snapshot.drain()
-        if job.options.reject_nan and (path := _leaf_with_nan(snapshot, own)):
-            raise BadNumbers(
-                f"{_model.label(path)} holds a NaN. `restore` gives the last good step"
-            )
-        own.seal(snapshot.threads)
+        own.seal(snapshot.threads, find_flaws=job.options.reject_nan is not False)
+        if job.options.reject_nan:
+            _flaws.refuse_any_nan(snapshot, own.stock)
+        ballot.flaws = _flaws.report(own.stock)
+        if old := _revisions.replaced(history, save.step):
+            ballot.news = _revisions.carry_over(job, staged, old)
         ballot.distrust |= own.found_damage
         bundles = own.finish(_describe(snapshot, own))
     save = replace(save, shared=plan.layout.shared)
     slot.manifest = Manifest(save, history.timeline, None, plan.table, bundles)
     ballot.tree, ballot.private = plan.digest, snapshot.has_private
     if job.index == 0:
-        ballot.metadata, ballot.metrics, ballot.time = (
-            staged.metadata,
-            staged.metrics(),
-            time.time(),
-        )
+        ballot.metadata, ballot.metrics = staged.metadata, staged.metrics()
+        ballot.time, ballot.program = time.time(), job.program
         save = replace(save, time=ballot.time, metrics=ballot.metrics)
         earlier = history.stored_after(history.uploading + history.owed) if ballot.upload else []
         if ballot.upload and _model.is_milestone(save, earlier, job.options.persistent):
             ballot.upload = "keep"
-
-
-def _leaf_with_nan(snapshot: Snapshot, own: Filling) -> _model.Path | None:
-    plan, stock = snapshot.plan, own.stock
-    for numbers in stock.stretches(stock.fresh | (not own.old.checked)):
-        pieces = plan.homes.pieces[numbers.start : numbers.stop]
-        if piece := _model.first_with_nan(own.memory(numbers.start), pieces):
-            return plan.layout.path_of(piece)
-    for i, encoded in snapshot.values.items():
-        if encoded[0] in ("float", "complex") and cmath.isnan(_model.decode_value(encoded)):
-            return plan.structure.paths[i]
-    return None
 
 
 def _describe(snapshot: Snapshot, own: Filling) -> dict[int, Description]:
@@ -179,16 +183,20 @@ def _check(job: Job, staged: StagedSave, votes: list[tuple[int, Ballot]]) -> Non
                 )
 
 
-def commit(job: Job, staged: StagedSave, new_timeline: Timeline | None) -> Entry:
+def commit(
+    job: Job, staged: StagedSave, new_timeline: Timeline | None, replicas: ReplicaCheck
+) -> Entry:
     """Places the copies and commits. On return, every host has recorded the commit."""
     stats, slot = staged.stats, staged.slot
     assert staged.snapshot and staged.template and slot and slot.manifest
     plan, manifest, problem = staged.snapshot.plan, slot.manifest, failure(stats.step)
     timeout = job.votes.saves.store_timeout if new_timeline else None
-    with job.votes.saves.together("placed", problem, timeout, _base.phase(stats, "vote")):
+    with (
+        explaining(replicas, job.votes.saves, problem),
+        job.votes.saves.together("placed", problem, timeout, _base.phase(stats, "vote")),
+    ):
         with _base.phase(stats, "copy"):
-            if job.options.check_replicas != "off":
-                _replicas.check(job, staged, manifest)
+            replicas.compare()
             try:
                 protect = _parity.compute if job.parity_hosts else _copies.fetch
                 stats.bytes["copy"] = protect(job, staged, manifest)

@@ -21,7 +21,7 @@ def foresee(job: Job, stager: Stager, history: History, treedef: Any, leaves: li
     with contextlib.suppress(Exception):
         structure = _pytree.foreseen_structure(treedef, leaves, job.size)
         template = stager.template = stager.template_for(structure)
-        plan, _ = template.plan, template.rotation
+        plan, _ = template.plan, template.samples
         slot, earlier = stager.earlier(history)
         size = _received_size(job, plan)
         wanted: dict[Kind, tuple[int, Spans]] = {

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 
 from muster.checkpointing._base import CheckpointManagerOptions, Worker
 from muster.checkpointing._local import Lease, LocalTier, Reserves
-from muster.checkpointing._model import Entry, Hosts
-from muster.checkpointing._persistent import PersistentTier, StoredStep
+from muster.checkpointing._model import FOREIGN, Entry, Hosts
+from muster.checkpointing._persistent import ForeignStep, PersistentTier, StoredStep
 from muster.checkpointing._protocol._peers import Peers
 from muster.checkpointing._protocol._relay import RelayGroup
 from muster.checkpointing._protocol._votes import Votes
-from muster.checkpointing._reading import Reader, Source, with_parity
+from muster.checkpointing._pytree import Contents
+from muster.checkpointing._reading import PrivateSummary, Reader, SaveContents, Source, with_parity
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class Job:
     index: int
     size: int
     run: str
+    program: tuple[str, ...]  # As in `SaveInfo`.
     disk_sharers: list[int]  # The processes whose local directories are on this one's disk.
     options: CheckpointManagerOptions
     votes: Votes
@@ -46,6 +48,14 @@ class Job:
             stored.append(StoredStep(self.persistent.store, entry.stored))
         local = with_parity(entry, lambda b: self.peers.sources(entry.holders_of(b), b or 0))
         return Reader(entry.save, lambda bundle: local(bundle) + stored)
+
+    def contents(self, entry: Entry) -> Contents:
+        """A save's leaves, with no word on the other processes' own values."""
+        if entry.save.timeline != FOREIGN:
+            return SaveContents(self.reader(entry), PrivateSummary([], []), (self.index, self.size))
+        assert self.persistent and entry.stored
+        item = self.options.persistent.item_name
+        return ForeignStep(self.persistent.store, entry.stored, entry.save, item)
 
     def abandon(self, error: BaseException | None) -> None:
         """Fails this manager's waits on every process."""

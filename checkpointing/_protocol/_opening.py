@@ -4,6 +4,7 @@ import itertools
 import os
 import pathlib
 import secrets
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -103,6 +104,7 @@ def _open_job(
         index=group.index,
         size=group.size,
         run=run,
+        program=_program(directory),
         disk_sharers=disk_sharers,
         options=options,
         votes=votes,
@@ -120,6 +122,12 @@ def _open_job(
         cleanups=cleanups,
     )
     return job, start
+
+
+def _program(directory: pathlib.Path) -> tuple[str, ...]:
+    script, *arguments = sys.argv or [""]
+    texts = [os.path.basename(script)], [script, *arguments, str(directory)]
+    return tuple(_base.checksum(_base.dump_json(text)) for text in texts)
 
 
 def _agree_on_options(

@@ -1,82 +1,138 @@
 """Finds replicas that have drifted apart, by comparing checksums with a writer of each bundle."""
 
+import collections
+import contextlib
 import functools
 from collections.abc import Iterator
 
 from absl import logging
 
 from muster.checkpointing import _model, _reading
-from muster.checkpointing._base import CheckpointError, Unreachable
-from muster.checkpointing._local import Manifest
-from muster.checkpointing._model import Description
+from muster.checkpointing._base import CheckpointError, Drift, Unreachable
+from muster.checkpointing._model import Box, Description, SaveInfo
+from muster.checkpointing._protocol._group import Group
 from muster.checkpointing._protocol._job import Job
-from muster.checkpointing._protocol._staging import StagedSave
-from muster.checkpointing._pytree import Sample, Snapshot
+from muster.checkpointing._protocol._staging import Template
+from muster.checkpointing._pytree import Sampling
 from muster.runtime._internal import printable
 
+_ADVICE = "Look for a seed or data that depends on the process, or for a faulty device"
+_MOST_NAMED = 4
 
-def check(job: Job, staged: StagedSave, manifest: Manifest) -> None:
-    """Raises or warns, as the options say. Each process must have offered its bundles."""
-    template, strict = staged.template, job.options.check_replicas == "raise"
-    assert staged.snapshot and template
-    try:
-        drifts = list(_drifts(job, staged.snapshot, manifest))
-    except Unreachable as error:
+_Shard = tuple[int, int, Box]  # A bundle, a leaf, and a box of it.
+_Witness = tuple[str, str]  # Who has a replica, and its checksum.
+
+
+class ReplicaCheck:
+    """Of one save. Each process must have offered its bundles."""
+
+    def __init__(self, job: Job, save: SaveInfo, template: Template, sampling: Sampling) -> None:
+        self._job, self.save, self._template, self._sampling = job, save, template, sampling
+        self.suspect: tuple[_Shard, str] | None = None  # With the name of its leaf.
+        self._describe = functools.cache(
+            lambda process, bundle: job.peers.sources([process])[0].describe(save.id, bundle)
+        )
+
+    def compare(self) -> None:
+        """Raises or warns, as the options say."""
+        if (mode := self._job.options.check_replicas) == "off":
+            return
+        template, strict = self._template, mode == "raise"
+        try:
+            drifts = dict(self._drifts())
+        except Unreachable as error:
+            if strict:
+                raise
+            message = "Cannot compare replicas: %s"
+            logging.log_every_n_seconds(logging.WARNING, message, 600, error)
+            return
+        if strict and (shard := next(iter(drifts), None)):
+            self.suspect = shard, _model.label(template.plan.layout.leaves[shard[1]].path)
+        paths = {template.plan.layout.leaves[leaf].path: p for (_, leaf, _), p in drifts.items()}
+        if not (paths := {p: o for p, o in paths.items() if strict or p not in template.drifted}):
+            return
+        template.drifted.update(paths)
+        own, theirs = self._name(self._job.index), self._name(next(iter(paths.values())))
+        where = f"two devices of {own}" if own == theirs else f"{theirs} and {own}"
+        text = (
+            f"the replicas of {_model.some_names(paths)} differ between {where}, although the "
+            f"sharding says that they are equal. {_ADVICE}"
+        )
         if strict:
-            raise
-        message = "Cannot compare replicas: %s"
-        logging.log_every_n_seconds(logging.WARNING, message, 600, error)
-        return
-    template.rotation.note_checked()
-    leaves = {leaf: other for leaf, other, _ in drifts if strict or leaf not in template.drifted}
-    if strict:  # Otherwise the rotation would move on, and let the next save pass.
-        template.rotation.suspects = [sample for _, _, sample in drifts if sample]
-    if not leaves:
-        return
-    template.drifted.update(leaves)
-    other = next(iter(leaves.values()))
-    names = _model.some_names(template.plan.layout.leaves[leaf].path for leaf in leaves)
-    own, theirs = (
-        f"process {p} ({printable(job.peers.card(p).hostname)})" for p in (job.index, other)
-    )
-    where = f"two devices of {own}" if other == job.index else f"{theirs} and {own}"
-    text = (
-        f"the replicas of {names} differ between {where}, although the sharding says that they are "
-        "equal. Look for a seed or data that depends on the process, or for a faulty device"
-    )
-    if strict:
-        raise CheckpointError(text)
-    logging.warning("At step %d, %s. A restore may give either.", manifest.save.step, text)
+            raise Drift(text)
+        logging.warning("At step %d, %s. A restore may give either.", self.save.step, text)
 
+    def compare_the_rest(self) -> None:
+        """Before an upload that was not foreseen at the save, such as the last of a job."""
+        taken = len(self._sampling.checksums)
+        self._sampling.take_late(self._template.samples)
+        if self.suspect or len(self._sampling.checksums) > taken:
+            self.compare()
 
-def _drifts(
-    job: Job, snapshot: Snapshot, manifest: Manifest
-) -> Iterator[tuple[int, int, Sample | None]]:
-    """Each leaf that differs, the process that it differs from, and the sample that showed it."""
-    plan = snapshot.plan
+    def _name(self, process: int) -> str:
+        return f"process {process} ({printable(self._job.peers.card(process).hostname)})"
 
-    @functools.cache
-    def described(bundle: int, process: int) -> Description:
-        if process == job.index:
-            return manifest.bundles[bundle].description
-        return job.peers[process].describe(manifest.save.id, bundle)
-
-    for bundle, pieces in plan.pieces.items():
-        first = plan.routes[bundle].writers[0]
-        own, theirs = described(bundle, job.index), described(bundle, first)
-        if own["checksums"] != theirs["checksums"]:
-            for piece in pieces:
-                if _reading.checksum_of(piece, own) != _reading.checksum_of(piece, theirs):
-                    yield piece.leaf, first, None
-
-    @functools.cache
-    def pieces_of(bundle: int) -> dict[tuple[int, _model.Box], _model.Piece]:
+    def _checksums(self, process: int, bundle: int) -> dict[_Shard, str]:
+        plan = self._template.plan
         pieces = plan.pieces.get(bundle) or plan.layout.shared_pieces(bundle)
-        return {(piece.leaf, piece.box): piece for piece in pieces}
+        description: Description = self._describe(process, bundle)
+        return {(bundle, p.leaf, p.box): _reading.checksum_of(p, description) for p in pieces}
 
-    for sample, checksum in snapshot.sampled.items():
-        bundle = sample.bundle
-        writer = job.index if bundle in plan.pieces else plan.routes[bundle].writers[0]
-        piece = pieces_of(bundle)[sample.leaf, sample.box]
-        if checksum != _reading.checksum_of(piece, described(bundle, writer)):
-            yield sample.leaf, writer, sample
+    def _drifts(self) -> Iterator[tuple[_Shard, int]]:
+        """Each shard that differs, and the process that it differs from."""
+        plan, index, taken = self._template.plan, self._job.index, self._sampling.checksums
+        checksums = functools.cache(self._checksums)
+        for bundle in plan.pieces:
+            first = plan.routes[bundle].writers[0]
+            own, theirs = (self._describe(p, bundle)["checksums"] for p in (index, first))
+            if own != theirs:
+                differing = checksums(index, bundle).items() - checksums(first, bundle).items()
+                yield from ((shard, first) for shard, _ in sorted(differing))
+        for replica, checksum in taken.items():
+            if sample := self._template.sample_of.get(replica):
+                bundle, shard = sample.bundle, (sample.bundle, sample.leaf, replica[1])
+                writer = index if bundle in plan.pieces else plan.routes[bundle].writers[0]
+                if checksum != checksums(writer, bundle)[shard]:
+                    yield shard, writer
+
+    def witnesses(self, shard: _Shard) -> list[_Witness]:
+        plan, (bundle, leaf, box), index = self._template.plan, shard, self._job.index
+        own = [s for s in self._template.samples if (s.bundle, s.leaf, s.replica[1]) == shard]
+        self._sampling.take_late(own)
+        found = {s.replica[2]: self._sampling.checksums.get(s.replica) for s in own}
+        if bundle in plan.pieces:
+            written = plan.structure.shards[plan.positions[leaf]][box][0]
+            found[written] = self._checksums(index, bundle)[shard]
+        return [
+            (f"local device {number} of " * (len(found) > 1) + self._name(index), checksum)
+            for number, checksum in sorted(found.items())
+            if checksum
+        ]
+
+
+@contextlib.contextmanager
+def explaining(check: ReplicaCheck | None, group: Group, problem: str) -> Iterator[None]:
+    """Collective, around a vote on a comparison. It names the odd one out, if there is one."""
+    try:
+        yield
+    except CheckpointError as error:
+        own = check.suspect if check else None
+        if not (suspects := group.vote("suspects", own, tuple[_Shard, str])):
+            raise
+        shard, leaf = suspects[0][1]
+        testify = functools.partial(check.witnesses, shard) if check else list
+        odd = group.reduce("witnesses", problem, testify, list[_Witness], _odd_ones, str)
+        text = (
+            f"{problem}: the replicas of {leaf} differ, although the sharding says that they are "
+            f"equal. Most agree, and the odd one out is {odd}. {_ADVICE}"
+        )
+        raise Drift(text if odd else str(error)) from None
+
+
+def _odd_ones(reports: list[list[_Witness]]) -> str:
+    """Those that differ from a majority. Empty if there is none."""
+    witnesses = [witness for report in reports for witness in report]
+    ((usual, count),) = collections.Counter(checksum for _, checksum in witnesses).most_common(1)
+    odd = [who for who, checksum in witnesses if checksum != usual]
+    more = [f"{len(odd) - _MOST_NAMED} more"] if len(odd) > _MOST_NAMED else []
+    return " and ".join(odd[:_MOST_NAMED] + more) if count > len(odd) else ""

@@ -11,7 +11,6 @@ from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import CheckpointError, Damage, Restored
 from muster.checkpointing._local import Reply
 from muster.checkpointing._model import Catalog, Entry, Leeway, Mismatch, Path
-from muster.checkpointing._persistent import ForeignStep
 from muster.checkpointing._protocol import _group, _survey
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._saver import NOTHING_LEFT, Saver
@@ -73,7 +72,7 @@ def _newest_whole(job: Job, catalog: Catalog, target: Target, step: int | None) 
     details = "".join(f"\n  {reason}" for reason in reasons[:_MOST_REASONS])
     if step is not None:
         steps = sorted({entry.save.step for entry in catalog.live if entry.recoverable})
-        stored = [entry.save.step for entry in catalog.known if entry.stored]
+        stored = catalog.aside + [entry.save.step for entry in catalog.known if entry.stored]
         if step in stored and step not in [entry.save.step for entry in catalog.live]:
             details += f"\n  a rollback has abandoned it. {_READ_ABANDONED}"
         raise CheckpointError(
@@ -112,10 +111,8 @@ def _together(job: Job, entry: Entry, name: str, work: Callable[[], T]) -> T:
 def _attempt(job: Job, entry: Entry, target: Target) -> Restored:
     save, process = entry.save, (job.index, job.size)
     if save.timeline == _model.FOREIGN:
-        assert job.persistent and entry.stored
-        place = job.persistent.store, entry.stored, save, job.options.persistent.item_name
         return _together(
-            job, entry, "read", lambda: Assembly(ForeignStep(*place), target).read(process)
+            job, entry, "read", lambda: Assembly(job.contents(entry), target).read(process)
         )
     reader, summary = job.reader(entry), PrivateSummary([None] * save.processes, [])
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Sequence
 
 from muster.checkpointing._base import CheckpointError, SaveStats, Task
@@ -12,6 +13,7 @@ from muster.checkpointing._persistent import Storage
 from muster.checkpointing._protocol import _group
 from muster.checkpointing._protocol._group import Group
 from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._protocol._replicas import ReplicaCheck
 from muster.checkpointing._protocol._upload import Upload
 
 
@@ -28,11 +30,13 @@ class UploadScheduler:
     def __init__(self, job: Job, agreed: Agreed, stats: collections.deque[SaveStats]) -> None:
         self._job, self._agreed, self._stats = job, agreed, stats
         self.storage = Storage()
+        self.replicas: ReplicaCheck | None = None  # Of the last save.
         self._running: tuple[Upload, Task] | None = None
         self._error: CheckpointError | None = None
+        self.loss: CheckpointError | None = None  # Of a milestone, until the caller takes it.
 
     def prepare(self, group: Group, entries: Sequence[Entry]) -> Upload:
-        return Upload(self._job, group, entries, self.storage, self._stats.copy())
+        return Upload(self._job, group, entries, self.storage, self._stats.copy(), self.replicas)
 
     def start(self) -> None:
         """Starts what is owed or due, unless an upload is running."""
@@ -64,10 +68,39 @@ class UploadScheduler:
     def error(self) -> CheckpointError | None:
         return self.outcome(0)[1]
 
+    def loss_so_far(self) -> CheckpointError | None:
+        """`loss`, or that of the running upload, which the other processes may not know yet."""
+        hopeless = running[0].hopeless if (running := self._running) else {}
+        owed = (entry.save.id for entry in self._agreed.history.owed)
+        return self.loss or next((hopeless[name] for name in owed if name in hopeless), None)
+
     def finish(self) -> None:
         """Waits for the running upload, and makes its outcome count."""
         if self._running:
-            (self._agreed.history, self._error), self._running = self.outcome(), None
+            history, error = self.outcome()
+            self.loss = self.loss_so_far()
+            self._agreed.history, self._error, self._running = history, error, None
+
+    def make_room(self, problem: str) -> None:
+        """Frees the slots of the milestones that wait for the store, or raises. None is dropped."""
+        job = self._job
+        deadline = time.monotonic() + job.peers.stall
+
+        def is_in_vain() -> bool:
+            return time.monotonic() > deadline or bool(job.votes.uploads.abandoned)
+
+        self.finish()
+        while self._agreed.history.overflow:
+            if job.votes.saves.lead("patience", problem, is_in_vain, bool):
+                steps = [entry.save.step for entry in self._agreed.history.owed]
+                raise CheckpointError(
+                    f"{problem}: the steps {steps} must reach the store, and fill the local tier "
+                    f"until they have. They are safe there, and a later save or a restart uploads "
+                    f"them. {self._error}"
+                )
+            self.start()
+            self.finish()
+        job.local.prune(self._agreed.history.held, spare=1)
 
     def flush(self) -> None:
         """Makes the newest step persistent, and all that is owed."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from absl import logging
 
 from muster import barrier
-from muster.checkpointing._base import CheckpointError, Task
+from muster.checkpointing._base import BadNumbers, CheckpointError, Drift, Task
 from muster.checkpointing._protocol import _commit, _group
 from muster.checkpointing._protocol._calendar import Calendar
 from muster.checkpointing._protocol._job import Job
@@ -194,7 +194,7 @@ class Session:
             return
         _runtime.note_error(error)
         job, preempted = self.job, self.watch.signalled
-        if preempted or (job.persistent and self._rescue.announced):
+        if preempted or self._needs_rescue:
             self._stay_alive()
         if self._ending:
             self._ending.start()  # The error may have come between its making and its start.
@@ -204,7 +204,8 @@ class Session:
         deadline = time.monotonic() + 2 * _GRACE  # For the save and the upload in flight together.
         # At the agreed step of a preemption every process saves, and that save is worth a wait.
         self.saver.wait(_GRACE if self.watch.step is None else max(_GRACE, job.peers.stall))
-        if job.persistent and (preempted or self._rescue.announced):
+        if (job.persistent and preempted) or self._needs_rescue:
+            self._stay_alive()
             if preempted:
                 message = "Uploading the newest step, as a SIGTERM came before this error: %s"
                 logging.warning(message, _group.cause(error))
@@ -215,6 +216,12 @@ class Session:
             job.abandon(error)
             self._patience = 4 * _GRACE
             self._end(functools.partial(self._wait_for_upload, deadline))
+
+    @property
+    def _needs_rescue(self) -> bool:
+        """Whether an exception must wait for the newest step to be persistent, even unpreempted."""
+        has_gone_bad = isinstance(self.saver.standing_error, BadNumbers | Drift)
+        return bool(self.job.persistent) and (has_gone_bad or self._rescue.announced)
 
     def _wait_for_upload(self, deadline: float) -> None:
         self.saver.uploads.wait(max(0, deadline - time.monotonic()))

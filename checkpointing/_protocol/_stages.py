@@ -50,7 +50,7 @@ def _move(job: Job, staged: StagedSave, plan: Plan) -> None:
     for number, piece in enumerate(old.homes.pieces):
         data = piece.view(old.memory(number)).copy()
         held[snapshot.plan.positions[piece.leaf]].append((piece.box, data))
-    snapshot.plan, snapshot.sampled = plan, {}
+    snapshot.plan = plan
     new = staged.fill(job, "own", plan.homes)
     new.stock.origins = [None] * len(plan.homes)
     for number, piece in enumerate(plan.homes.pieces):

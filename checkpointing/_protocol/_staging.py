@@ -14,7 +14,7 @@ from muster.checkpointing._local import Filling, Kind, Slot
 from muster.checkpointing._model import Encoded, History, Homes, Outline, Stock, UploadMark
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._pacing import Pacer
-from muster.checkpointing._pytree import Plan, Rotation, Snapshot, Structure
+from muster.checkpointing._pytree import Plan, Rotation, Sample, Sampling, Snapshot, Structure
 
 
 class Template:
@@ -23,14 +23,18 @@ class Template:
     def __init__(self, plan: Plan, stage: Outline) -> None:
         self.plan = plan
         self.stage = stage  # Of the arrays that only this process has.
-        self.drifted: set[int] = set()  # The leaves whose replicas it has warned of.
+        self.drifted: set[_model.Path] = set()  # The leaves whose replicas it has warned of.
         self.is_measured = False  # Whether its need has been compared with the disk.
         self.received: Homes | None = None  # Of the last save's copies or parity.
         self.parity: Any = None  # What `_parity` keeps from save to save.
 
     @functools.cached_property
-    def rotation(self) -> Rotation:
-        return Rotation(self.plan)
+    def samples(self) -> list[Sample]:
+        return _pytree.samples_of(self.plan)
+
+    @functools.cached_property
+    def sample_of(self) -> dict[Any, Sample]:
+        return {sample.replica: sample for sample in self.samples}
 
     def is_agreed_for(self, structure: Structure) -> bool:
         """Whether the other processes would notice no difference from this structure."""
@@ -54,6 +58,8 @@ class StagedSave:
     stats: SaveStats
     force: bool
     upload: UploadMark
+    beside_upload: bool  # This process's part of an upload was running when it was taken.
+    unless_same: bool = False  # Its step is kept already, and it is needless if nothing is new.
     committed: bool = False
     stall: float = 0  # Seconds from the end of the step until the devices had been read.
     metadata: Encoded | None = None
@@ -78,6 +84,8 @@ class Stager:
         self._job, self._pacer = job, pacer
         self.template: Template | None = None  # It serves until the state's structure changes.
         self.last: tuple[str, dict[Kind, Stock]] = "", {}  # The id and the stocks of a save.
+        self.rotation = Rotation()
+        self.has_met_drift = False  # Until a save passes, each compares all the replicas.
 
     def earlier(self, history: History) -> tuple[Slot | None, dict[Kind, Stock]]:
         """The slot of the save that the next is to share with, and what it has."""
@@ -98,10 +106,18 @@ class Stager:
         job, old = self._job, self.template
         if old and old.is_agreed_for(structure):
             new = Template(Plan(structure, old.plan.blueprint, job.index), old.stage)
-            new.drifted, new.is_measured = old.drifted, old.is_measured
-            return new
-        blueprint = _model.draw(structure.outline, job.peers.locations, job.copies)
-        return Template(Plan(structure, blueprint, job.index), structure.stage([]))
+            new.is_measured = old.is_measured
+        else:
+            blueprint = _model.draw(structure.outline, job.peers.locations, job.copies)
+            new = Template(Plan(structure, blueprint, job.index), structure.stage([]))
+        new.drifted = old.drifted & structure.positions.keys() if old else new.drifted
+        return new
+
+    def _sampling(self, template: Template, leaves: list[Any], may_upload: bool) -> Sampling:
+        if self._job.options.check_replicas == "off" or not template.samples:
+            return Sampling([], {})
+        whole = may_upload or self.has_met_drift
+        return self.rotation.take(template.plan, template.samples, leaves, whole)
 
     def await_step(self, stats: SaveStats, state: Any) -> None:
         """A loop that never blocks runs ahead of the devices, and their time is not the save's.
@@ -114,7 +130,7 @@ class Stager:
                 _pytree.await_step(state, thoroughly=bool(self._pacer.budget))
 
     @jax.transfer_guard("allow")
-    def stage(self, staged: StagedSave, history: History, passed: Passed) -> None:
+    def stage(self, staged: StagedSave, history: History, passed: Passed, may_upload: bool) -> None:
         job, stats, pacer = self._job, staged.stats, self._pacer
         state, process_state, metadata, metrics = passed
         staged.metadata = _model.encode_extra("custom_metadata", metadata, _model.LARGEST_METADATA)
@@ -132,16 +148,14 @@ class Stager:
                 template = self.template = self.template_for(Structure(state, job.size))
             staged.template, plan = template, template.plan
             try:
-                samples = (
-                    [] if job.options.check_replicas == "off" else template.rotation.take(leaves)
-                )
+                sampling = self._sampling(template, leaves, may_upload)
                 if history.spared is not None:
                     # With nothing to restore, a damaged manifest is the only trace of a commit.
                     spare = max(1, job.options.local.max_to_keep + 1 - len(history.spared))
                     job.local.prune(history.spared, spare, damaged=bool(history.newest))
                 staged.earlier, staged.slot = self.earlier(history)[1], job.local.acquire()
                 room, bound = staged.fill(job, "own", plan.homes), job.options.local.staging_bytes
-                staged.snapshot = Snapshot(plan, leaves, room, own, samples, bound)
+                staged.snapshot = Snapshot(plan, leaves, room, own, sampling, bound)
                 stats.bytes["snapshot"] = staged.snapshot.size
                 staged.snapshot.copy()
                 warm = warm and not room.allocated

@@ -22,9 +22,9 @@ class StepView:
     def settled(self, history: History, interval: int) -> Self:
         return dataclasses.replace(self, history=history, interval=interval, accepted=None)
 
-    def accepting(self, step: int, upload: bool) -> Self:
-        last_due = step if upload else self.last_due
-        return dataclasses.replace(self, accepted=step, last_due=last_due, wanted=None)
+    def accepting(self, step: int, force: bool, upload: bool) -> Self:
+        history, due = self.history.before(step, force), step if upload else self.last_due
+        return dataclasses.replace(self, history=history, accepted=step, last_due=due, wanted=None)
 
     def wanting(self, mark: UploadMark) -> Self:
         return dataclasses.replace(self, wanted="keep" if self.wanted == "keep" else mark)
@@ -44,7 +44,7 @@ class StepView:
 
     def local_steps(self) -> list[int]:
         steps = [entry.save.step for entry in self.history.kept]
-        steps += [] if self.accepted is None else [self.accepted]
+        steps += [] if self.accepted is None or self.accepted in steps else [self.accepted]
         return steps[-self.options.local.max_to_keep :]
 
     def steps(self) -> list[int]:

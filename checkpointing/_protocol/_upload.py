@@ -15,6 +15,7 @@ from muster.checkpointing._persistent import StepWriter, Storage, UploadPlace
 from muster.checkpointing._protocol import _group
 from muster.checkpointing._protocol._group import Group
 from muster.checkpointing._protocol._job import Job
+from muster.checkpointing._protocol._replicas import ReplicaCheck, explaining
 
 _PAUSES = (0.25, 1.0)  # Seconds before each further try. After those, a later save takes over.
 
@@ -29,28 +30,41 @@ class Upload:
         entries: Sequence[Entry],
         storage: Storage,
         recent: Sequence[SaveStats],
+        replicas: ReplicaCheck | None,
     ) -> None:
         assert job.persistent
         self._job, self._tier, self._group = job, job.persistent, group
-        self.entries, self._storage = entries, storage
+        self.entries, self._storage, self._replicas = entries, storage, replicas
         self._stats = {stats.step: stats for stats in recent}
         self.error: CheckpointError | None = None
         self.over: set[str] = set()  # The saves that are stored, or that never can be.
+        self.hopeless: dict[str, CheckpointError] = {}  # The latter, each with the reason.
         self.steps: list[int] | None = None  # What the tier holds afterwards.
 
     def run(self) -> None:
         for entry in self.entries:
             try:
+                self._check_replicas(entry)
                 self._retry(entry)
                 self.over.add(entry.save.id)
             except BaseException as error:
                 self.error = _group.failure(_failure(entry), error)
                 if isinstance(error, Permanent):
                     self.over.add(entry.save.id)
+                    self.hopeless[entry.save.id] = error
                 if self._group.index == 0 and not self._group.abandoned:
                     logging.error("%s", self.error)
                 if not isinstance(error, CheckpointError | barrier.BarrierError):
                     raise
+
+    def _check_replicas(self, entry: Entry) -> None:
+        check, group, problem = self._replicas, self._group, _failure(entry)
+        if not check or check.save.id != entry.save.id:
+            check = None
+        # After Ctrl-C, a process may not know of the last save. It must still vote.
+        with explaining(check, group, problem), group.together("replicas", problem):
+            if check:
+                check.compare_the_rest()
 
     def _retry(self, entry: Entry) -> None:
         for pause in _PAUSES:

@@ -16,7 +16,7 @@ import numpy as np
 from muster.checkpointing import _base, _model
 from muster.checkpointing._model import ABSENT, PATIENCE, Encoded, Stock
 from muster.checkpointing._pytree._plan import WHOLE, Plan
-from muster.checkpointing._pytree._rotation import Sample
+from muster.checkpointing._pytree._rotation import Sampling, checksum_of_shard, twin_of
 from muster.runtime import _internal as _runtime
 
 
@@ -94,15 +94,14 @@ class Snapshot:
         leaves: list[Any],
         room: Room,
         process_state: Encoded | None,
-        samples: list[Sample],
+        sampling: Sampling,
         bound: int | None,
     ) -> None:
         """Starts the transfers from the devices, of up to `bound` bytes from each."""
-        self.plan, self.process_state, self._samples = plan, process_state, samples
+        self.plan, self.process_state, self.sampling = plan, process_state, sampling
         specs, self._room = plan.structure.specs, room
         python = [i for i in plan.private_positions if specs[i].kind == "python"]
         self.values = {i: _model.encode_value(leaves[i]) for i in python}
-        self.sampled: dict[Sample, str] = {}  # The checksum of each sample.
         same = _same_arrays(plan, leaves, room.old)
         room.stock.origins = [None if i is None else weakref.ref(leaves[i]) for i in plan.origins]
         self._transfers = (
@@ -118,7 +117,9 @@ class Snapshot:
             for _, position, shard, _ in self._transfers
         ]
         # Not `addressable_data`, which gives a fully replicated array's first shard for any index.
-        self._sources += [leaves[s.position].addressable_shards[s.shard].data for s in samples]
+        self._sources += [
+            leaves[s.position].addressable_shards[s.replica[2]].data for s in sampling.wanted
+        ]
         self._targets: dict[int, Any] = {}  # The array of each piece that has been claimed.
         self._changed: list[tuple[int, Any]] = []  # Sources that wait for their pieces' claims.
         self._caller, self._writers, self._cancelled = threading.get_ident(), set[int](), False
@@ -147,12 +148,9 @@ class Snapshot:
             self._moving[i] = self._waiting.pop(i)
             if shard.nbytes <= self._bound and (place := staging_memory(device)):
                 pinned[i] = place
-            else:  # An array keeps its host copy for life, so make one that only this refers to.
-                twin = jax.make_array_from_single_device_arrays(
-                    shard.shape, shard.sharding, [shard]
-                )
-                twin.copy_to_host_async()
-                self._sources[i] = twin
+            else:
+                self._sources[i] = twin_of(shard)
+                self._sources[i].copy_to_host_async()
         # The runtime makes a later donation wait for these, so training overlaps them until then.
         shards = [self._sources[i] for i in pinned]
         staged = jax.device_put(shards, list(pinned.values()), may_alias=False)
@@ -171,7 +169,7 @@ class Snapshot:
             self._land(list(self._moving)[: -(-len(self._moving) // 2)])  # The rest keeps moving.
             self._start_wave()
         self._land([i for i in self._moving if i not in self._staged])
-        if not self._moving and len(self._targets) == len(self._sources):
+        if not self._moving and len(self._targets) == len(self._transfers) == len(self._sources):
             for (piece, _, _, part), source in zip(self._transfers, self._sources, strict=False):
                 if source is None or part is not WHOLE or piece not in self._targets:
                     break
@@ -219,8 +217,8 @@ class Snapshot:
             if self._cancelled:
                 return
             if i >= len(self._transfers):
-                data = np.ascontiguousarray(source).reshape(-1).view(np.uint8)
-                self.sampled[self._samples[i - len(self._transfers)]] = _base.checksum(data)
+                sample = self.sampling.wanted[i - len(self._transfers)]
+                self.sampling.checksums[sample.replica] = checksum_of_shard(source)
             elif (transfer := self._transfers[i]).piece in self._targets:
                 self._targets[transfer.piece][transfer.part] = source
             elif not self._room.is_unchanged(transfer.piece, transfer.part, source):
