@@ -52,13 +52,16 @@ def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
                 task = progress.add_task(f"Exporting step {step}", total=None)
                 advance = functools.partial(progress.advance, task)
                 if to.lower().endswith(".safetensors"):
-                    path = _checkpointing.to_safetensors(reader, to, advance)
+                    paths = [_checkpointing.to_safetensors(reader, to, advance)]
                 else:
-                    path = _checkpointing.to_orbax(reader, timeline, to, advance)
+                    paths = _checkpointing.to_orbax(reader, timeline, run.items(entry), to, advance)
         except Damage as error:
             _terminal.say(f"muster: cannot export step {step}: {error}", stderr=True)
         else:
-            return _terminal.say(f"Exported step {step} to {path}")
+            _terminal.say(f"Exported step {step} to {paths[0]}")
+            for path in paths[1:]:
+                _terminal.say(f"Orbax's format cannot hold all its values, so it is also in {path}")
+            return
     raise typer.Exit(1)
 
 

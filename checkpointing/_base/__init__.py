@@ -26,6 +26,7 @@ from muster.checkpointing._base._parallel import (
     in_parallel_then_in_order,
 )
 from muster.checkpointing._base._records import (
+    FORMAT,
     LARGEST_RECORD,
     check_record_size,
     checksum,

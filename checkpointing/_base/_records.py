@@ -16,7 +16,7 @@ import xxhash
 from muster.checkpointing._base._errors import CheckpointError, Damage
 from muster.runtime._internal import describe_error, describe_size
 
-FORMAT = 2
+FORMAT = 3
 LARGEST_RECORD = 256 << 20
 
 # The envelope never changes, so any release can tell a newer format from a flipped bit.

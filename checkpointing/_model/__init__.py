@@ -55,6 +55,7 @@ from muster.checkpointing._model._leaves import (
     Shape,
     Size,
     Spec,
+    array_prefix,
     check_alive,
     dotted,
     dtype_from,
@@ -118,8 +119,10 @@ from muster.checkpointing._model._values import (
     Encoded,
     decode_value,
     encode_extra,
+    encode_metrics,
     encode_value,
     is_function,
+    is_unicode,
     is_value,
     member_of,
 )

@@ -54,6 +54,7 @@ class SavedLeaf(NamedTuple):
     lost: bool = False  # It differs, and the number of processes has changed.
     bundle: int | None = None  # The private bundle to take it from.
     staged: bool = False  # Only some of the processes had it, as with a stage of a pipeline.
+    absent: bool = False  # Its value is in the rest of the step, and this item was read alone.
 
 
 def path_of(keys: tuple[Any, ...]) -> Path:
@@ -75,6 +76,11 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
+def array_prefix(name: str) -> str:
+    """How the keys of an array of this name begin in an Orbax item, by tensorstore's rule."""
+    return "" if name in ("", "/") else f"{name.removesuffix('/')}/"
+
+
 def label(path: Path) -> str:
     return printable(dotted(path))
 
@@ -92,11 +98,13 @@ def spec_of(path: Path, leaf: Any) -> Spec:
         if _values.is_value(leaf):
             _values.encode_value(leaf)  # A set may hold something else.
             return Spec("python")
-        if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, np.ma.MaskedArray):
+        if isinstance(leaf, np.generic) or _is_bare_array(leaf):
             kind: Any = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
             return Spec(kind, dtype_name(leaf.dtype), leaf.shape)
         if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
             raise TypeError(f"it is a {type(leaf).__name__}")
+        if _runtime.is_key(leaf) and not isinstance(jax.random.key_impl(leaf), str):
+            raise TypeError(f"it is a {leaf.dtype}, which JAX cannot make again from its name")
     except TypeError as error:
         raise TypeError(
             f"Cannot save {label(path)}: {error}. A leaf must be a JAX or NumPy array, "
@@ -107,6 +115,13 @@ def spec_of(path: Path, leaf: Any) -> Spec:
     data = jax.random.key_data(leaf) if impl else leaf
     weak = bool(getattr(data, "weak_type", False))
     return Spec("jax", dtype_name(data.dtype), data.shape, impl, weak)
+
+
+def _is_bare_array(leaf: Any) -> bool:
+    """Other subclasses would lose what they add, such as a mask, a unit or a meaning of `*`."""
+    kind = type(leaf)
+    is_literal = isinstance(leaf, np.ndarray) and kind.__module__.startswith("jax.")
+    return kind in (np.ndarray, np.memmap) or is_literal
 
 
 def check_alive(path: Path, leaf: Any) -> None:

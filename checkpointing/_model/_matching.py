@@ -128,7 +128,9 @@ def some_names(paths: Iterable[Path]) -> str:
 def plain_tree(leaves: Sequence[tuple[Path, Any]], empties: Sequence[tuple[Path, str]]) -> Any:
     """Dicts and lists that hold each value at its path, and the empty nodes where there is room."""
     taken = {path[:count] for path, _ in leaves for count in range(len(path) + 1)}
-    blanks = [(p, _EMPTY.get(kind, lambda: None)()) for p, kind in empties if p not in taken]
+    blanks = [
+        (p, _EMPTY.get(kind, lambda: None)()) for p, kind in dict(empties).items() if p not in taken
+    ]
     return _nest([*leaves, *blanks])
 
 
@@ -136,11 +138,15 @@ def _nest(items: Sequence[tuple[Path, Any]]) -> Any:
     if len(items) == 1 and not items[0][0]:
         return items[0][1]
     children = collections.defaultdict(list)
-    ends = {path[0] for path, _ in items if len(path) == 1}
+    # A leaf `a` leaves no room for a dict `a`, so `a.b` beside it stays one key, and so on.
+    ends = {str(path[0]) for path, _ in items if len(path) == 1}
+    while more := {dotted(path) for path, _ in items if str(path[0]) in ends} - ends:
+        ends |= more
     for path, value in items:
-        # A leaf `a` leaves no room for a dict `a`, so `a.b` beside it stays one key.
-        key, rest = (dotted(path), ()) if path[1:] and path[0] in ends else (path[0], path[1:])
+        key, rest = (dotted(path), ()) if str(path[0]) in ends else (str(path[0]), path[1:])
         children[key].append((rest, value))
-    if children and children.keys() == set(range(len(children))):
-        return [_nest(children[index]) for index in range(len(children))]
-    return {str(key): _nest(below) for key, below in children.items()}
+    indices = list(map(str, range(len(children))))
+    is_list = items and all(isinstance(path[0], int) for path, _ in items)
+    if is_list and children.keys() == set(indices):
+        return [_nest(children[index]) for index in indices]
+    return {key: _nest(below) for key, below in children.items()}

@@ -9,15 +9,20 @@ import fractions
 import functools
 import inspect
 import json
+import math
 import pathlib
 import random
+import re
 import struct
+import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from muster.barrier._internal import dtype_from, dtype_name
+from muster.checkpointing._base import CheckpointError, checksum
 from muster.runtime._internal import describe_size
 
 LARGEST_PROCESS_STATE = 16 << 20
@@ -26,7 +31,15 @@ LARGEST_METRICS = 16 << 10  # Every process holds those of every kept step.
 
 Encoded = list[Any]  # A Python value as [type, text].
 
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_TIGHT = ",", ":"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BIT_GENERATORS: dict[str, Any] = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+_GENERATORS = (
+    *(random.Random, np.random.Generator, np.random.RandomState, np.random.SeedSequence),
+    *_BIT_GENERATORS.values(),
+)
 
 
 def _pack(*numbers: float) -> str:
@@ -51,20 +64,79 @@ def _encode_set(items: Any) -> list[Encoded]:
     return sorted(_encode_items(items), key=str)  # Equal sets must compare equal across processes.
 
 
-def _encode_bits(state: dict[str, Any]) -> str:
+def is_unicode(text: str) -> bool:
+    """False if it has a surrogate, as `os.fsdecode` gives for a byte that is not UTF-8."""
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def _encode_text(text: str) -> str | list[str]:
+    """JSON would join two surrogates into one character, so such text is a list of characters."""
+    return text if is_unicode(text) else list(text)
+
+
+def _encode_datetime(moment: datetime.datetime) -> list[Any]:
+    zone, key, name = moment.tzinfo, None, None
+    if type(zone) is zoneinfo.ZoneInfo and zone.key:
+        key = zone.key
+    elif isinstance(zone, datetime.timezone):
+        is_named = zone.tzname(None) != datetime.timezone(zone.utcoffset(None)).tzname(None)
+        name = zone.tzname(None) if is_named else None
+    elif zone is not None:
+        raise TypeError(f"its time zone is {zone!r}, and not a ZoneInfo(key) or a timezone")
+    return [moment.isoformat(), moment.fold, key, name]
+
+
+def _decode_datetime(fields: str | list[Any]) -> datetime.datetime:
+    text, fold, key, name = (fields, 0, None, None) if isinstance(fields, str) else fields
+    moment = datetime.datetime.fromisoformat(text).replace(fold=fold)
+    if name is not None:
+        offset = moment.utcoffset() or datetime.timedelta()
+        return moment.replace(tzinfo=datetime.timezone(offset, name))
+    try:
+        return moment.replace(tzinfo=zoneinfo.ZoneInfo(key)) if key else moment
+    except zoneinfo.ZoneInfoNotFoundError:  # It must not pass for damage.
+        raise CheckpointError(
+            f"The checkpoint has a time in the zone {key!r}, which this host does not know. "
+            "Install the package tzdata."
+        ) from None
+
+
+def _encode_seed(seed: Any) -> Any:
+    if type(seed) is not np.random.SeedSequence:
+        raise TypeError(f"it draws from a {type(seed).__name__}")
+    return _encode_nested(seed.state)
+
+
+def _decode_seed(fields: Any) -> np.random.SeedSequence:
+    return np.random.SeedSequence(**_decode_nested(fields))
+
+
+def _encode_state(state: dict[str, Any]) -> str:
     if state["bit_generator"] not in _BIT_GENERATORS:
         raise TypeError(f"it draws from a {state['bit_generator']}")
     return json.dumps(state, default=np.ndarray.tolist)
 
 
-def _decode_generator(kind: Any, text: str) -> Any:
-    state = json.loads(text)
-    name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
-    generator = kind(getattr(np.random, name)())
-    if kind is np.random.Generator:
-        generator.bit_generator.state = state
+def _encode_bits(bits: Any) -> list[Any]:
+    """Its draws follow from its state, and the children that it spawns from its seed sequence."""
+    seed = bits.seed_seq  # None if it was given a key, or was seeded in the legacy way.
+    return [_encode_state(bits.state), None if seed is None else _encode_seed(seed)]
+
+
+def _decode_bits(fields: str | list[Any]) -> Any:
+    seed: np.random.SeedSequence | None
+    if isinstance(fields, str):  # Format 2 has no seed. Every restore makes up the same one.
+        state, seed = json.loads(fields), np.random.SeedSequence(int(checksum(fields.encode()), 16))
     else:
-        generator.set_state(state)
+        state, seed = json.loads(fields[0]), fields[1] and _decode_seed(fields[1])
+    bits = _BIT_GENERATORS[state["bit_generator"]](0)
+    bits.__setstate__((state, seed))  # The constructor would take None for a wish for entropy.
+    return bits
+
+
+def _decode_random_state(text: str) -> np.random.RandomState:
+    generator = np.random.RandomState(_decode_bits(text))
+    generator.set_state(json.loads(text))  # With the spare normal deviate.
     return generator
 
 
@@ -81,7 +153,7 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     int: (hex, lambda text: int(text, 16)),
     float: (_pack, lambda text: _unpack(text)[0]),
     complex: (lambda z: _pack(z.real, z.imag), lambda text: complex(*_unpack(text))),
-    str: (str, str),
+    str: (_encode_text, "".join),
     bytes: (_base64, base64.b64decode),
     bytearray: (_base64, lambda text: bytearray(base64.b64decode(text))),
     range: (lambda r: [r.start, r.stop, r.step], lambda bounds: range(*bounds)),
@@ -95,23 +167,27 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     decimal.Decimal: (str, decimal.Decimal),
     pathlib.PosixPath: (str, pathlib.PosixPath),
     datetime.date: (datetime.date.isoformat, datetime.date.fromisoformat),
-    datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.datetime: (_encode_datetime, _decode_datetime),
     datetime.timedelta: (
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts: datetime.timedelta(*parts),
     ),
     random.Random: (lambda generator: json.dumps(generator.getstate()), _decode_random),
     np.random.Generator: (
-        lambda generator: _encode_bits(generator.bit_generator.state),
-        functools.partial(_decode_generator, np.random.Generator),
+        lambda generator: _encode_bits(generator.bit_generator),
+        lambda fields: np.random.Generator(_decode_bits(fields)),
     ),
     np.random.RandomState: (
-        lambda generator: _encode_bits(generator.get_state(legacy=False)),
-        functools.partial(_decode_generator, np.random.RandomState),
+        lambda generator: _encode_state(generator.get_state(legacy=False)),
+        _decode_random_state,
     ),
+    np.random.SeedSequence: (_encode_seed, _decode_seed),
+    **dict.fromkeys(_BIT_GENERATORS.values(), (_encode_bits, _decode_bits)),
 }
-_DECODERS = {kind.__name__: decode for kind, (_, decode) in _CODECS.items()}
-_DECODERS["json"] = json.loads
+_DECODERS = {kind.__name__: decode for kind, (_, decode) in _CODECS.items()} | {
+    "json": json.loads,  # What formats 1 and 2 have in place of "nested".
+    "nested": lambda text: _decode_nested(json.loads(text)),
+}
 
 
 def is_value(leaf: Any) -> bool:
@@ -146,38 +222,98 @@ def member_of(kind: type[enum.Enum], stored: Any) -> enum.Enum:
     return named if named is not None and type(named.value) not in _CODECS else kind(stored)
 
 
-def encode_extra(what: str, value: Any, limit: int) -> Encoded | None:
-    """Takes a copy of `process_state`, `custom_metadata` or `metrics`."""
-    if value is None:
-        return None
+def _encode_nested(value: Any) -> Any:
+    """What JSON holds exactly stays as it is, but for a list. All else is [type, ...]."""
+    kind = type(value)
+    if (
+        value is None
+        or kind is bool
+        or (kind is int and value.bit_length() <= 64)
+        or (kind is float and math.isfinite(value))
+        or (kind is str and is_unicode(value))
+    ):
+        return value
+    if kind in (int, float, str, bytes, *_GENERATORS):
+        return encode_value(value)
+    if kind in (list, tuple):
+        return [kind.__name__, *map(_encode_nested, value)]
+    if kind is dict:
+        return ["dict", *(_encode_nested(x) for k, v in value.items() for x in (_key(k), v))]
+    if kind is np.ndarray or isinstance(value, np.generic):
+        tag = "array" if kind is np.ndarray else "scalar"
+        return [tag, dtype_name(value.dtype), value.shape, _base64(value.tobytes())]
+    return _encode_nested(_as_json(_number(value)))
+
+
+def _decode_nested(item: Any) -> Any:
+    match item:
+        case ["list", *items]:
+            return list(map(_decode_nested, items))
+        case ["tuple", *items]:
+            return tuple(map(_decode_nested, items))
+        case ["dict", *items]:
+            values = list(map(_decode_nested, items))
+            return dict(zip(values[::2], values[1::2], strict=True))
+        case ["array" | "scalar" as tag, dtype, shape, text]:
+            array = np.ndarray(shape, dtype_from(dtype), bytearray(base64.b64decode(text)))
+            return array if tag == "array" else array[()]
+        case [_, _]:
+            return decode_value(item)
+    return item
+
+
+def _key(key: Any) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"it has the key {key!r}, and not a str")
+    return key
+
+
+def _number(value: Any) -> Any:
+    is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0
+    if is_scalar and getattr(value.dtype, "kind", "O") not in "MmO":  # A typed key has no kind.
+        return value.item()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _as_json(value: Any) -> Any:
+    """The plain form of a value that Orbax is to read as JSON. A tuple stays one."""
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, dict):
+        return {_as_json(_key(key)): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_as_json, value))
+    if isinstance(value, str):
+        return str.__str__(value)
+    return json.loads(json.dumps(value, default=_number))
+
+
+def _dump(what: str, value: Any, limit: int, convert: Callable[[Any], Any]) -> Any:
     try:
-        content = value if type(value) is bytes else json.dumps(value, default=_plain_number)
+        content = value if type(value) is bytes else json.dumps(convert(value), separators=_TIGHT)
     except (TypeError, ValueError, RecursionError) as error:
-        raise TypeError(f"{what} must be a JSON value or bytes: {error}.") from None
+        more = ", and may hold NumPy arrays and random generators" * (what == "process_state")
+        raise TypeError(f"{what} must be a JSON value or bytes{more}: {error}.") from None
     if len(content) > limit:
         raise ValueError(
             f"{what} takes {describe_size(len(content))}, over the limit of "
             f"{describe_size(limit)}. Put large values in the state, as NumPy arrays."
         )
-    if isinstance(content, bytes):
-        return encode_value(content)
-    _check_keys(what, value)
-    return ["json", content]
+    return content
 
 
-def _plain_number(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0:
-        return value.item()
-    raise TypeError(f"it holds a {type(value).__name__}")
+def encode_extra(what: str, value: Any, limit: int) -> Encoded | None:
+    """Takes a copy of `process_state`, or of `custom_metadata`, which Orbax reads too."""
+    if value is None:
+        return None
+
+    def convert(value: Any) -> Any:
+        return _encode_nested(value if what == "process_state" else _as_json(value))
+
+    content = _dump(what, value, limit, convert)
+    return encode_value(content) if isinstance(content, bytes) else ["nested", content]
 
 
-def _check_keys(what: str, value: Any) -> None:
-    if isinstance(value, dict):
-        if odd := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(
-                f"{what} has the key {odd[0]!r}, which JSON would turn into text. Use str keys."
-            )
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            _check_keys(what, item)
+def encode_metrics(metrics: dict[str, Any], limit: int) -> str:
+    """As JSON, which is how Orbax and its policies have them."""
+    return str(_dump("metrics", metrics, limit, _as_json))

@@ -104,6 +104,14 @@ class Run:
                 self.check_still_there(entry)
                 raise
 
+    def items(self, entry: Entry) -> tuple[str, ...]:
+        """The Orbax items that hold a save's state in the persistent directory, or would."""
+        if not self._directory:
+            return ()
+        store = self._directory.store
+        own = [Step(entry.stored, entry.save.step, entry.save)] if entry.stored else []
+        return tuple(_persistent.items_in(store, own or self._directory.steps(any_prefix=True)))
+
     def _foreign(self, entry: Entry) -> ForeignStep:
         assert self.store and entry.stored
         return ForeignStep(self.store, entry.stored, entry.save)

@@ -1,17 +1,20 @@
 """Writes a save out as an Orbax checkpoint or a safetensors file, a few shards at a time."""
 
+import collections
+import contextlib
+import functools
 import json
 import os
 import pathlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from muster.checkpointing import _base, _model, _persistent, _reading
 from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions
-from muster.checkpointing._model import SavedLeaf, Timeline
+from muster.checkpointing._model import Encoded, SavedLeaf, Timeline
 from muster.checkpointing._persistent import (
     COMMIT,
     TENSOR_TYPES,
@@ -21,30 +24,54 @@ from muster.checkpointing._persistent import (
     UploadPlace,
 )
 from muster.checkpointing._reading import Reader
+from muster.runtime._internal import describe_size
 
 Progress = Callable[[int], None]
 
+_WHOLE = "muster-whole"
+_METADATA = "__metadata__"
+_LARGEST_HEADER = 100_000_000  # The safetensors library refuses a larger one.
 
-def to_orbax(reader: Reader, timeline: Timeline, destination: str, progress: Progress) -> str:
-    """Writes `destination/STEP`, and returns that path."""
+
+def to_orbax(
+    reader: Reader, timeline: Timeline, items: tuple[str, ...], destination: str, progress: Progress
+) -> list[str]:
+    """Writes `destination/STEP`, with the state in `items` if there are any, and returns its path.
+
+    An adapter's step gets Orbax's own layout. If that loses a value, a second path has Muster's.
+    """
     directory, save = StepDirectory(destination, PersistentCheckpointOptions()), reader.save
     store, name = directory.store, directory.name(save.step)
     if directory.read_run():
         raise CheckpointError(f"{store.root} is a run's persistent directory. Export to a new one.")
-    if name in store.directories():
-        raise CheckpointError(f"{store.url(name)} exists already. Export to a new place.")
-    place = name if store.is_remote else f"{name}.{_model.new_id()}{_persistent.SCRATCH}"
-    writer = StepWriter(store, UploadPlace(place), "state", reader, Storage())
+    private = _reading.summarise_private(reader)
+
+    def place(name: str) -> UploadPlace:
+        if store.entries(name):
+            raise CheckpointError(f"{store.url(name)} exists already. Export to a new place.")
+        scratch = f"{name}.{_model.new_id()}{_persistent.SCRATCH}"
+        return UploadPlace(name if store.is_remote else scratch, items=items)
+
+    places, writers = {name: place(name)}, list[StepWriter]()
+    if shares := _persistent.adapter_shares(private.process_states):
+        writers.append(_persistent.AdapterStepWriter(store, places[name], reader, shares))
+        if private.differing or not writers[0].suits_orbax:
+            places[f"{_WHOLE}/{name}"] = place(f"{_WHOLE}/{name}")
+    for own in list(places.values())[len(writers) :]:
+        writers.append(StepWriter(store, own, "state", reader, Storage()))
     try:
-        writer.write(0, save.bundles, progress)
-        writer.finish(_persistent.Summary("", save, timeline), "cpu:0", portable=True)
-        store.write(f"{place}/{COMMIT}", _persistent.marker("Committed", ""))
+        for writer, own in zip(writers, places.values(), strict=True):
+            writer.write(0, save.bundles, progress)
+            writer.finish(_persistent.Summary("", save, timeline), "cpu:0", portable=True)
+            store.write(f"{own.directory}/{COMMIT}", _persistent.marker("Committed", ""))
     except BaseException:
-        store.delete(place)
+        for own in places.values():
+            store.delete(own.directory)
         raise
-    if place != name:
-        store.rename(place, name)
-    return store.url(name)
+    for name, own in places.items():
+        if own.directory != name:
+            store.rename(own.directory, name)
+    return list(map(store.url, places))
 
 
 def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:
@@ -52,17 +79,19 @@ def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:
     path = pathlib.Path(destination).expanduser()
     if "://" in destination or path.exists():
         raise CheckpointError(f"{destination} exists or is not local. Export to a new local file.")
-    save = reader.save
-    leaves = _reading.saved_leaves(reader, save.shared)
-    metadata = {_persistent.STEP_KEY: str(save.step)}
-    header: dict[str, Any] = {"__metadata__": metadata}
-    dtypes, offsets, size = {}, {}, 0
+    save, private = reader.save, _reading.summarise_private(reader)
+    leaves = _every_value(reader, private.differing)
+    _check_names(list(leaves.values()))
+    metadata, dtypes, offsets, size = {}, {}, {}, 0
     for i, leaf in leaves.items():
         if leaf.spec.kind == "python":
-            metadata[_model.dotted(leaf.path)] = repr(leaf.value)
+            with contextlib.suppress(ValueError):  # An int may be too long. The record has it.
+                metadata[_model.dotted(leaf.path)] = repr(leaf.value)
         else:
             dtypes[i] = _safetensors_dtype(leaf.path, leaf.spec.dtype)
-    metadata[_persistent.TREE_KEY] = _tree_record(reader, leaves)
+    metadata[_persistent.STEP_KEY] = str(save.step)
+    metadata[_persistent.TREE_KEY] = _tree_record(reader, leaves.values(), private.process_states)
+    header: dict[str, Any] = {_METADATA: metadata}
     for i in sorted(dtypes, key=lambda i: -dtypes[i].itemsize):  # Keeps every tensor aligned.
         shape = leaves[i].spec.shape
         offsets[i], size = size, size + dtypes[i].itemsize * int(np.prod(shape, dtype=np.int64))
@@ -73,20 +102,26 @@ def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:
         }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise CheckpointError(
+            f"The step's Python values and process states need a header of "
+            f"{describe_size(len(text))}, and safetensors allows {describe_size(_LARGEST_HEADER)}. "
+            "Export to a directory."
+        )
     start = 8 + len(text)
 
-    private = {leaf.bundle for leaf in leaves.values() if leaf.bundle is not None}
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{path.name}.{save.id}.partial")
     try:
         with open(scratch, "wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
             os.posix_fallocate(file.fileno(), 0, start + size)
-        for bundle in sorted({*range(save.shared), *private}):
-            pieces = [p for p in reader.pieces(bundle) if reader.layout.speaks_for(bundle, p.leaf)]
+        for bundle in save.bundles:
+            home = None if bundle < save.shared else bundle
+            pieces = [piece for piece in reader.pieces(bundle) if (piece.leaf, home) in leaves]
             for batch in _reading.batches(pieces):
                 for piece, buffer in zip(batch, reader.load(bundle, batch), strict=True):
-                    i, shape = piece.leaf, leaves[piece.leaf].spec.shape
+                    shape = leaves[i := (piece.leaf, home)].spec.shape
                     tensor = np.memmap(scratch, dtypes[i], "r+", start + offsets[i], shape or (1,))
                     tensor.reshape(shape)[_model.box_slices(piece.box)] = piece.view(buffer)
                     progress(piece.nbytes)
@@ -96,24 +131,53 @@ def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:
     return str(path)
 
 
-def _tree_record(reader: Reader, leaves: dict[int, SavedLeaf]) -> str:
+def _every_value(reader: Reader, differing: list[int]) -> dict[tuple[int, int | None], SavedLeaf]:
+    """By number and private bundle. A leaf that differs becomes one for each process."""
+    shared, values, found = reader.save.shared, functools.cache(reader.private_values), {}
+    for i, leaf in _reading.saved_leaves(reader, shared).items():
+        if i not in differing:
+            found[i, leaf.bundle] = leaf
+            continue
+        for process in reader.layout.leaves[i].holders or range(reader.save.processes):
+            spec, value = values(shared + process)[i]
+            path = (*leaf.path, f"process_{process}")
+            found[i, shared + process] = SavedLeaf(path, spec, _model.decode_value(value))
+    return found
+
+
+def _check_names(leaves: list[SavedLeaf]) -> None:
+    counts = collections.Counter(_model.dotted(leaf.path) for leaf in leaves)
+    for leaf in leaves:
+        name = _model.dotted(leaf.path)
+        is_reserved = name == _METADATA and leaf.spec.kind != "python"
+        if is_reserved or counts[name] > 1 or not _model.is_unicode(name):
+            raise CheckpointError(
+                f"A safetensors file cannot name a leaf {name!r}: the name is taken, or is not "
+                "UTF-8. Export to a directory."
+            )
+
+
+def _tree_record(
+    reader: Reader, leaves: Iterable[SavedLeaf], process_states: list[Encoded | None]
+) -> str:
     """What `load` needs to give each leaf its type back. It names no devices."""
     described = []
-    for path, spec, value, *_ in leaves.values():
+    for path, spec, value, *_ in leaves:
         kind = "numpy" if spec.kind == "jax" and not spec.key_impl else spec.kind
         encoded = _model.encode_value(value) if kind == "python" else None
         described.append((path, spec._replace(kind=kind, sharding=None), encoded))
     empties, metadata = reader.layout.table.empties, reader.header.metadata
-    tree = _persistent.ExportedTree(described, empties, metadata, reader.save.metrics)
+    states = process_states if any(process_states) else None
+    tree = _persistent.ExportedTree(described, empties, metadata, reader.save.metrics, states)
     return _base.encode_record(tree).decode()
 
 
 def _safetensors_dtype(path: _model.Path, name: str) -> np.dtype[Any]:
     """The dtype itself, or for one that safetensors lacks, such as int4, one that holds it."""
     dtype = _model.dtype_from(name)
-    if name in TENSOR_TYPES:
-        return dtype
-    for wider in (np.int8, np.float32):
+    if dtype.name in TENSOR_TYPES:
+        return np.dtype(dtype.name)  # In the host's byte order.
+    for wider in (np.int8, np.float32, np.complex64):
         if np.can_cast(dtype, wider):
             return np.dtype(wider)
     raise CheckpointError(

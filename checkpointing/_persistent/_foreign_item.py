@@ -15,7 +15,7 @@ from muster.checkpointing._base import Damage
 from muster.checkpointing._model import Path, SavedLeaf, Spec, TargetShard
 from muster.checkpointing._persistent import _orbax_metadata
 from muster.checkpointing._persistent._orbax_item import MANIFEST, Item
-from muster.checkpointing._persistent._orbax_metadata import TREE_METADATA
+from muster.checkpointing._persistent._orbax_metadata import OPAQUE, TREE_METADATA
 from muster.checkpointing._persistent._store import Store
 
 _AGGREGATE = "checkpoint"
@@ -96,7 +96,7 @@ class ForeignItem:
         )
         kinds = {_model.dotted(path): kind for path, kind, _ in nodes if kind is not None}
         kinds |= {name: "string" for name, kind in kinds.items() if not kind and name in strings}
-        names = [name for name, kind in kinds.items() if kind != "string"]
+        names = [name for name, kind in kinds.items() if kind not in ("string", OPAQUE)]
         if not ocdbt and any(".." in name.split("/") for name in names):
             raise Damage(f"{self._store.url(self._path)} names a leaf outside itself")
         complete = bool(tree.get("store_array_data_equal_to_fill_value"))
@@ -108,6 +108,9 @@ class ForeignItem:
         leaves: dict[int, SavedLeaf] = {}
         for number, (path, _, value) in enumerate(nodes):
             kind = kinds.get(name := _model.dotted(path))
+            if kind == OPAQUE:
+                leaves[number] = SavedLeaf(path, Spec("python"), absent=True)
+                continue
             if kind == "string":
                 value = _orbax_metadata.string_at(strings, name)
             elif kind == "scalar":

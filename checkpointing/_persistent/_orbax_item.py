@@ -5,19 +5,21 @@ thread must not issue. So Muster writes the same format, from the slots, with th
 """
 
 import collections
+import json
 import posixpath
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
 
-from muster.checkpointing import _model
+from muster.checkpointing import _base, _model
+from muster.checkpointing._base import Damage
 from muster.checkpointing._model import Box
 from muster.checkpointing._persistent._store import ABSENT, Store
-from muster.checkpointing._persistent._zarr import Put, Storage
+from muster.checkpointing._persistent._zarr import METADATA, Put, Storage
 
 MANIFEST = "manifest.ocdbt"
 _FILE_BYTES = 8 << 20  # A file is closed once it has this much. Each is a stream of its own.
@@ -93,19 +95,45 @@ class Item:
         self._context = ts.Context({"cache_pool#ocdbt": {"total_bytes_limit": 128 << 20}})
         self._opened: dict[str, Any] = {}
 
-    def open(self, names: Iterable[str], complete: bool = True) -> list[Any]:
-        """`complete` says that every chunk was written, so that a missing one is damage."""
-        names = list(names)
+    def open(
+        self, names: Iterable[str], complete: bool = True, dtypes: Mapping[str, str] | None = None
+    ) -> list[Any]:
+        """`complete` says that every chunk was written, so that a missing one is damage.
+
+        The arrays in `dtypes` are opened as that unsigned integer, whatever their metadata says.
+        """
+        names, dtypes = list(names), dtypes or {}
         options = {"recheck_cached": False, "context": self._context, "read": True}
         with self._store.errors(self.path):
-            base = _ocdbt(self._store, self.path) if self._ocdbt else self._store.spec(self.path)
+            new = set(names) - self._opened.keys()
+            assumed = self._metadata_as({name: dtypes[name] for name in new & dtypes.keys()})
             futures = {}
-            for name in set(names) - self._opened.keys():
-                kvstore = {**base, "path": f"{base.get('path', '')}{name}/"}
-                spec = {"kvstore": kvstore, "fill_missing_data_reads": not complete}
+            for name in new:
+                spec = {"kvstore": self._kvstore(name), "fill_missing_data_reads": not complete}
+                if name in assumed:
+                    spec |= {"metadata": assumed[name], "open": True, "assume_metadata": True}
                 futures[name] = ts.open({"driver": self._driver, **spec}, **options)
             self._opened |= {name: self._store.wait(future) for name, future in futures.items()}
         return [self._opened[name] for name in names]
+
+    def _kvstore(self, name: str) -> dict[str, Any]:
+        base = _ocdbt(self._store, self.path) if self._ocdbt else self._store.spec(self.path)
+        return {**base, "path": base.get("path", "") + _model.array_prefix(name)}
+
+    def _metadata_as(self, dtypes: Mapping[str, str]) -> dict[str, Any]:
+        reads, found = {}, {}
+        for name in dtypes:
+            kvstore = self._store.wait(ts.KvStore.open(self._kvstore(name), context=self._context))
+            reads[name] = kvstore.read(METADATA, staleness_bound=0)
+        for name, read in reads.items():
+            if (result := self._store.wait(read)).state != "value":
+                raise Damage(f"{self._store.url(self.path)} has no value for {name!r}")
+            with _base.parsing(self._store.url(self.path)):
+                found[name] = json.loads(result.value) | {
+                    "data_type": dtypes[name],
+                    "fill_value": 0,
+                }
+        return found
 
     def read(self, parts: Sequence[tuple[str, Box, np.ndarray[Any, Any]]]) -> None:
         """Reads each box of the named array into the buffer beside it."""

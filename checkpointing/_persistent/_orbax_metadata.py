@@ -3,8 +3,9 @@
 import base64
 import json
 import math
+import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from muster.checkpointing import _model
@@ -14,6 +15,7 @@ from muster.checkpointing._persistent._zarr import Array, Storage
 STEP_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"
 COMMIT = "commit_success.txt"
+COMMITTED = b"Committed by Muster.\n"
 STRINGS = "_strings.json"
 SHARDINGS = "_sharding"
 ARRAYS = "array_metadatas/process_0"
@@ -21,27 +23,41 @@ OWN_ITEM = "muster"
 METRICS_ITEM = "metrics"
 METRICS = f"{METRICS_ITEM}/metrics"
 
+# The type of a leaf that Orbax's format cannot hold. Orbax raises, and names it, if asked for one.
+OPAQUE = "only muster.checkpointing.load can read this leaf"
+
 _HANDLERS = "orbax.checkpoint._src.handlers"
+PYTREE_HANDLER = f"{_HANDLERS}.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+JSON_HANDLER = f"{_HANDLERS}.json_checkpoint_handler.JsonCheckpointHandler"
 
 
 class Node(NamedTuple):
     """A leaf, or an empty node, as Orbax is to see it."""
 
     path: Path
-    type: str  # "jax.Array", "np.ndarray", "scalar", "string", or the kind of an empty node.
+    type: str  # "jax.Array", "np.ndarray", "scalar", "string", OPAQUE or an empty node's kind.
     array: Array | None = None
     text: str | None = None
     key_impl: str | None = None
     sharding: _model.ShardingRecord = None
 
 
-def item_files(nodes: Iterable[Node], storage: Storage, device: str) -> dict[str, Any]:
+def string_node(path: Path, text: str) -> Node:
+    """Orbax keeps all strings in one file of UTF-8, and uses each one's name as a JSON pointer."""
+    name = _model.dotted(path)
+    fits = _model.is_unicode(name + text) and not re.search("~(?![01])", name)
+    return Node(path, "string", text=text) if fits else Node(path, OPAQUE)
+
+
+def item_files(
+    nodes: Iterable[Node], storage: Storage, device: str, custom_metadata: Any = None
+) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     strings: dict[str, Any] = {}
     shardings, arrays = {}, []
     for node in nodes:
         name = _model.dotted(node.path)
-        empty = node.array is None and node.text is None
+        empty = node.array is None and node.text is None and node.type != OPAQUE
         value: dict[str, Any] = {"value_type": node.type, "skip_deserialize": empty}
         keys = [{"key": str(k), "key_type": 1 if isinstance(k, int) else 2} for k in node.path]
         tree[str(_model.path_identity(node.path))] = {"key_metadata": keys, "value_metadata": value}
@@ -68,7 +84,7 @@ def item_files(nodes: Iterable[Node], storage: Storage, device: str) -> dict[str
             "use_ocdbt": True,
             "use_zarr3": True,
             "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": None,
+            "custom_metadata": custom_metadata,
         },
         STRINGS: strings,
         SHARDINGS: shardings,
@@ -78,18 +94,10 @@ def item_files(nodes: Iterable[Node], storage: Storage, device: str) -> dict[str
 
 
 def step_metadata(
-    items: Iterable[str], custom_metadata: Any, metrics: str | None
+    handlers: Mapping[str, str], custom_metadata: Any, metrics: str | None
 ) -> dict[str, Any]:
-    json_items = [OWN_ITEM, METRICS_ITEM] if metrics else [OWN_ITEM]
     return {
-        "item_handlers": {
-            **dict.fromkeys(
-                json_items, f"{_HANDLERS}.json_checkpoint_handler.JsonCheckpointHandler"
-            ),
-            **dict.fromkeys(
-                items, f"{_HANDLERS}.pytree_checkpoint_handler.PyTreeCheckpointHandler"
-            ),
-        },
+        "item_handlers": ({METRICS_ITEM: JSON_HANDLER} if metrics else {}) | dict(handlers),
         "metrics": json.loads(metrics or "{}"),
         "performance_metrics": {},
         "init_timestamp_nsecs": time.time_ns(),
@@ -99,7 +107,6 @@ def step_metadata(
 
 
 def _pointer(name: str) -> list[str]:
-    """Orbax uses a string's name as a JSON pointer."""
     return [part.replace("~1", "/").replace("~0", "~") for part in name.split("/")]
 
 

@@ -1,6 +1,7 @@
 """Reads safetensors files, on a disk or in a bucket. The format has no checksums."""
 
 import ast
+import collections
 import json
 import struct
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,7 @@ class ExportedTree(msgspec.Struct):
     empties: list[tuple[Path, str]]
     metadata: _model.Encoded | None
     metrics: str | None
+    process_states: list[_model.Encoded | None] | None = None
 
 
 class _Tensor(NamedTuple):
@@ -47,24 +49,32 @@ class _Tensor(NamedTuple):
 class SafetensorsFiles:
     """The tensors of one file, or of all the files of a sharded model."""
 
-    process_states: list[Any] | None = None
-
     def __init__(self, store: Store, files: Sequence[str]) -> None:
-        self._store, self._tensors = store, dict[str, _Tensor]()
+        self._store, self._tensors = store, {file: dict[str, _Tensor]() for file in files}
         with _base.parsing(store.url(files[0])):
-            notes = {key: text for file in files for key, text in self._read_header(file).items()}
-            self.step = int(notes.get(STEP_KEY, -1))
-            if TREE_KEY in notes:
-                record = notes[TREE_KEY].encode()
-                tree = _base.decode_record(record, store.url(files[0]), ExportedTree)
-            else:
-                tree = self._inferred(notes if STEP_KEY in notes else {})
+            notes = {file: self._read_header(file) for file in files}
+            steps = {int(own[STEP_KEY]) for own in notes.values() if STEP_KEY in own}
+            if len(steps) > 1:
+                raise CheckpointError(
+                    f"{store.root} holds exports of the steps {sorted(steps)}. Pass a single file."
+                )
+            self.step = max(steps, default=-1)
+            # An export comes first, since only that has more than leaves.
+            ordered = sorted(files, key=lambda file: TREE_KEY not in notes[file])
+            first, *_ = trees = [self._tree(file, notes[file]) for file in ordered]
             self.leaves = {
                 number: SavedLeaf(path, spec, _model.decode_value(value))
-                for number, (path, spec, value) in enumerate(tree.leaves)
+                for number, (path, spec, value) in enumerate(x for t in trees for x in t.leaves)
             }
-            self.empties, self.metrics = tree.empties, tree.metrics
-            self.metadata = _model.decode_value(tree.metadata)
+            self.empties = [empty for tree in trees for empty in tree.empties]
+            self.metadata, self.metrics = _model.decode_value(first.metadata), first.metrics
+            states = first.process_states
+            self.process_states = [*map(_model.decode_value, states)] if states else None
+        names = collections.Counter(_model.dotted(leaf.path) for leaf in self.leaves.values())
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise CheckpointError(
+                f"Cannot read {store.root}: the tensor {twice[0]!r} is in two files."
+            )
 
     def _read(self, file: str, start: int, count: int) -> bytes:
         if (data := self._store.read(file, slice(start, start + count))) is None:
@@ -78,29 +88,35 @@ class SafetensorsFiles:
         header = json.loads(self._read(file, 8, size))
         notes = header.pop("__metadata__", None) or {}
         for name, fields in header.items():
-            if name in self._tensors or fields["dtype"] not in _DTYPES:
-                why = "is in two files" if name in self._tensors else f"is {fields['dtype']}"
-                raise CheckpointError(f"Cannot read {where}: the tensor {name!r} {why}.")
+            if fields["dtype"] not in _DTYPES:
+                raise CheckpointError(
+                    f"Cannot read {where}: the tensor {name!r} is {fields['dtype']}."
+                )
             spec = Spec("numpy", _DTYPES[fields["dtype"]], tuple(fields["shape"]))
             start, stop = fields["data_offsets"]
             if min(start, *spec.shape, 0) < 0 or stop - start != spec.nbytes(spec.shape):
                 raise Damage(f"{where} gives the tensor {name!r} the wrong size")
-            self._tensors[name] = _Tensor(file, 8 + size + start, spec)
+            self._tensors[file][name] = _Tensor(file, 8 + size + start, spec)
         return dict(notes)
 
-    def _inferred(self, notes: dict[str, str]) -> ExportedTree:
-        """For other programs' files, and for exports of format 1, which had values only as text."""
-        leaves: list[Any] = [(_model.split(n), t.spec, None) for n, t in self._tensors.items()]
-        for name in notes.keys() - {STEP_KEY}:
+    def _tree(self, file: str, notes: dict[str, str]) -> ExportedTree:
+        if TREE_KEY in notes:
+            return _base.decode_record(
+                notes[TREE_KEY].encode(), self._store.url(file), ExportedTree
+            )
+        # Another program wrote the file, or it is of format 1, which had values only as text.
+        tensors = self._tensors[file].items()
+        leaves: list[Any] = [(_model.split(n) or ("",), t.spec, None) for n, t in tensors]
+        for name in notes.keys() - {STEP_KEY} if STEP_KEY in notes else ():
             value = _model.encode_value(_from_repr(notes[name]))
             leaves.append((_model.split(name), Spec("python"), value))
         return ExportedTree(leaves, [], None, None)
 
     def fill(self, targets: Sequence[TargetShard]) -> Mapping[str, int]:
         """Reads the whole rows that each target overlaps."""
-        blocks = []
+        tensors, blocks = collections.ChainMap(*self._tensors.values()), []
         for target in targets:
-            tensor = self._tensors[_model.dotted(self.leaves[target.leaf].path)]
+            tensor = tensors[_model.dotted(self.leaves[target.leaf].path)]
             row = tensor.spec.nbytes(tensor.spec.shape[1:])
             (low, high), rows = (*target.box, (0, 1))[0], max(1, _BLOCK_BYTES // row)
             for first in range(low, high, rows):

@@ -15,10 +15,10 @@ from absl import logging
 
 from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import CheckpointError
-from muster.checkpointing._model import Piece, Spec
+from muster.checkpointing._model import Piece, SavedLeaf, Spec
 from muster.checkpointing._persistent import _orbax_metadata, _stored_step, _zarr
 from muster.checkpointing._persistent._orbax_item import Item
-from muster.checkpointing._persistent._orbax_metadata import OWN_ITEM, Node
+from muster.checkpointing._persistent._orbax_metadata import OPAQUE, OWN_ITEM, Node
 from muster.checkpointing._persistent._store import ABSENT, Store
 from muster.checkpointing._persistent._stored_step import (
     HEADER,
@@ -169,43 +169,65 @@ class StepWriter:
             for array, number in scalars:
                 Chunker(array, (), self._storage, put).add((), number)
 
-        table, metadata, metrics = reader.header.table, reader.header.metadata, reader.save.metrics
         files = {
-            f"{step}/{item}/{name}": json.dumps(content)
+            f"{item}/{name}": json.dumps(content).encode()
             for item, (nodes, _) in contents.items()
-            for name, content in _orbax_metadata.item_files(nodes, self._storage, device).items()
+            for name, content in self._item_files(item, nodes, device).items()
         }
-        about = _orbax_metadata.step_metadata(self._items, _model.decode_value(metadata), metrics)
-        files[f"{step}/{_orbax_metadata.STEP_METADATA}"] = json.dumps(about)
-        files |= {f"{step}/{_orbax_metadata.METRICS}": metrics} if metrics else {}
-        for item in (*self._items, OWN_ITEM):
-            files[f"{step}/{item}/{_orbax_metadata.COMMIT}"] = "Committed by Muster.\n"
-        first, *more = self._items
-        header = StepHeader(table, metadata, reader.save.id, first, tuple(more))
+        handlers, metrics = self._handlers(), self._metrics()
+        metadata = _model.decode_value(reader.header.metadata)
+        about = _orbax_metadata.step_metadata(handlers, metadata, metrics)
+        files[_orbax_metadata.STEP_METADATA] = json.dumps(about).encode()
+        files |= {_orbax_metadata.METRICS: metrics.encode()} if metrics else {}
+        for item in (*handlers, *self._items):
+            files[f"{item}/{_orbax_metadata.COMMIT}"] = _orbax_metadata.COMMITTED
         writes: list[Callable[[], None]] = [
             check_that_all_have_written,
             *(
                 functools.partial(item.merge, functools.partial(describe_arrays, n), self._storage)
                 for n, item in self._items.items()
             ),
-            functools.partial(self._create_record, HEADER, header),
-            functools.partial(self._create_record, SUMMARY, summary),
-            *(functools.partial(self._create, path, text.encode()) for path, text in files.items()),
+            *(functools.partial(self._create_record, *pair) for pair in self._records(summary)),
+            *(functools.partial(self._create, f"{step}/{p}", data) for p, data in files.items()),
         ]
         _base.in_parallel(lambda write: write(), writes, _REQUESTS)
 
+    @property
+    def suits_orbax(self) -> bool:
+        """Whether Orbax can read every leaf."""
+        return all(n.type != OPAQUE for item in self._items for n in self._nodes(item, True)[0])
+
+    def _handlers(self) -> dict[str, str]:
+        trees = dict.fromkeys(self._items, _orbax_metadata.PYTREE_HANDLER)
+        return {OWN_ITEM: _orbax_metadata.JSON_HANDLER} | trees
+
+    def _metrics(self) -> str | None:
+        return self._reader.save.metrics
+
+    def _item_files(self, item: str, nodes: list[Node], device: str) -> dict[str, Any]:
+        return _orbax_metadata.item_files(nodes, self._storage, device)
+
+    def _records(self, summary: Summary) -> list[tuple[str, msgspec.Struct]]:
+        (first, *more), own = self._items, self._reader.header
+        header = StepHeader(own.table, own.metadata, self._reader.save.id, first, tuple(more))
+        return [(HEADER, header), (SUMMARY, summary)]
+
+    @functools.cached_property
+    def _leaves(self) -> dict[int, SavedLeaf]:
+        return _reading.saved_leaves(self._reader, self._reader.layout.shared)
+
     def _nodes(self, item: str, portable: bool) -> tuple[list[Node], list[tuple[Array, Any]]]:
+        """The item's nodes, and the Python numbers among them, which have yet to be written."""
         layout = self._reader.layout
-        own = _reading.saved_leaves(self._reader, layout.shared)
         empties = [(*self._locate(path), kind) for path, kind in layout.table.empties]
         nodes = [Node(path, kind) for home, path, kind in empties if home == item]
         scalars: list[tuple[Array, Any]] = []
         for i, leaf in enumerate(layout.leaves):
-            (home, path), spec, value = self._locate(leaf.path), own[i].spec, own[i].value
+            (home, path), spec = self._locate(leaf.path), self._leaves[i].spec
             if home != item:
                 continue
-            if isinstance(value, str):
-                nodes.append(Node(path, "string", text=value))
+            if isinstance(value := self._value(i), str):
+                nodes.append(_orbax_metadata.string_node(path, value))
             elif (
                 isinstance(value, int | float | complex)
                 and (number := np.asarray(value)).dtype != object
@@ -217,8 +239,19 @@ class StepWriter:
                 on_devices = spec.key_impl or (spec.kind == "jax" and not portable)
                 named = leaf.spec and spec.sharding is not None and not portable
                 sharding = layout.table.shardings[spec.sharding or 0] if named else None
-                kind = "jax.Array" if on_devices else "np.ndarray"
+                is_number = spec.kind == "numpy_scalar" and np.issubdtype(found.dtype, np.number)
+                kind = "jax.Array" if on_devices else "scalar" if is_number else "np.ndarray"
+                kind = kind if _zarr.is_known(found.dtype) else OPAQUE
                 nodes.append(Node(path, kind, found, None, spec.key_impl, sharding))
-            else:  # Orbax has no type for it. Muster finds it in the private bundle.
-                nodes.append(Node(path, "None"))
+            else:  # Muster finds it in the private bundle.
+                nodes.append(Node(path, OPAQUE))
         return nodes, scalars
+
+    def _value(self, number: int) -> Any:
+        """That of a Python leaf, or of an `np.str_`, which to Orbax is a string like any other."""
+        leaf, reader = self._leaves[number], self._reader
+        if leaf.spec.kind != "numpy_scalar" or _model.dtype_from(leaf.spec.dtype).kind != "U":
+            return leaf.value
+        assert leaf.bundle is not None
+        piece = reader.index(leaf.bundle).get((number, ()))  # An empty one has no bytes.
+        return piece.view(reader.load(leaf.bundle, [piece])[0]).item() if piece else ""

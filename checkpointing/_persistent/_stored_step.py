@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import Damage
 from muster.checkpointing._model import Description, Header, Layout, Path, Piece, SaveInfo, Timeline
-from muster.checkpointing._persistent import _orbax_item, _orbax_metadata
+from muster.checkpointing._persistent import _orbax_item, _orbax_metadata, _zarr
 from muster.checkpointing._persistent._orbax_item import Item
 from muster.checkpointing._persistent._orbax_metadata import OWN_ITEM
 from muster.checkpointing._persistent._store import Store
@@ -39,6 +39,7 @@ class StepHeader(Header):
     save: str
     item: ItemName
     more_items: tuple[ItemName, ...] = ()  # With these, each top-level key of the state is an item.
+    format: int = _base.FORMAT
 
     @property
     def items(self) -> list[str]:
@@ -114,7 +115,14 @@ class StoredStep:
     def _array_of(self, piece: Piece) -> tuple[Item, str]:
         layout, items = self._contents
         name, path = locate(list(items), layout.leaves[piece.leaf].path)
-        return items[name], _model.dotted(path)
+        dotted = _model.dotted(path)
+        # Formats 1 and 2 put a slash even after a name that ends in one.
+        return items[name], dotted + "/" * (self._header.format < 3 and dotted.endswith("/"))
+
+    def _open(self, item: Item, pieces: dict[str, Piece]) -> list[Any]:
+        """The arrays of these names, opened so that they give the bytes that were written."""
+        raw = {name: dtype for name, p in pieces.items() if (dtype := _zarr.raw_dtype(p.dtype))}
+        return item.open(pieces, dtypes=raw)
 
     def describe(self, save: str, bundle: int) -> Description:
         path = f"{self._step}/{OWN_ITEM}/bundle-{bundle}.json"
@@ -129,7 +137,7 @@ class StoredStep:
         if bundle >= layout.shared:
             return usual
         item, name = self._array_of(piece)
-        (array,) = item.open([name])
+        (array,) = self._open(item, {name: piece})
         chunk, shard = array.chunk_layout.read_chunk.shape, _model.box_shape(piece.box)
         axis = next((axis for axis, size in enumerate(chunk) if size > 1), len(chunk) - 1)
         rows = (*chunk[: axis + 1], *shard[axis + 1 :])
@@ -142,11 +150,13 @@ class StoredStep:
         wanted = dict(zip(pieces, buffers, strict=True))
         if bundle >= layout.shared:
             return self._read_private(save, bundle, wanted)
-        parts = [(*self._array_of(p), p.box, p.view(buffer)) for p, buffer in wanted.items()]
+        parts = [(*self._array_of(piece), piece) for piece in wanted]
         for item in items.values():
-            item.read([(name, box, view) for home, name, box, view in parts if home is item])
-        for piece, buffer in wanted.items():
-            if mask := _SUB_BYTE_MASKS.get(piece.dtype):  # Tensorstore extends the sign.
+            own = [(name, piece) for home, name, piece in parts if home is item]
+            self._open(item, dict(own))
+            item.read([(name, piece.box, piece.view(wanted[piece])) for name, piece in own])
+        for piece, buffer in wanted.items() if self._header.format == 1 else ():
+            if mask := _SUB_BYTE_MASKS.get(piece.dtype):  # Tensorstore wrote those chunks.
                 np.frombuffer(buffer, np.uint8)[:] &= mask
         return self._store.url(item.path if len(items) == 1 else self._step)
 

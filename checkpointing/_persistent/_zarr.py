@@ -18,6 +18,7 @@ import zstandard
 from muster.checkpointing import _model
 from muster.checkpointing._model import Box, Shape, dtype_from
 
+METADATA = "zarr.json"
 _CODECS = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1}}]
 
 Put = Callable[[str, bytes], None]
@@ -31,22 +32,37 @@ class Storage:
     file_bytes: int | None = None
 
 
+def is_known(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind not in "SU" and isinstance(getattr(ts, dtype.name, None), ts.dtype)
+
+
 @functools.cache
 def stored_dtype(name: str) -> np.dtype[Any] | None:
-    """The dtype itself if Zarr has it, else raw bytes if it fits in one, else None."""
+    """In the host's byte order. None for a dtype that neither tensorstore nor a device has."""
     dtype = dtype_from(name)
-    if dtype.kind not in "SUO" and isinstance(getattr(ts, name, None), ts.dtype):
-        return dtype
-    return np.dtype(np.uint8) if dtype.itemsize == 1 else None
+    dtype = dtype if dtype.isnative else dtype.newbyteorder()
+    return dtype if is_known(dtype) or dtype.type.__module__ == "ml_dtypes" else None
+
+
+@functools.cache
+def raw_dtype(name: str) -> str | None:
+    """What to read an array as, if tensorstore would refuse its dtype, or refuse or change bytes.
+
+    It refuses a bool that is 2, and extends the sign of an int4.
+    """
+    dtype = dtype_from(name)
+    return None if is_known(dtype) and dtype.itemsize > 1 else f"uint{8 * dtype.itemsize}"
 
 
 @functools.lru_cache(maxsize=4096)
 def _metadata(dtype: np.dtype[Any], shape: Shape, chunk: Shape) -> bytes:
-    """As tensorstore itself writes it."""
+    """As tensorstore itself writes it. It names even a dtype that Orbax must then refuse."""
     grid = {"name": "regular", "configuration": {"chunk_shape": chunk}}
-    metadata = {"shape": shape, "data_type": dtype.name, "chunk_grid": grid, "codecs": _CODECS}
+    known = dtype.name if is_known(dtype) else raw_dtype(dtype.name)
+    metadata = {"shape": shape, "data_type": known, "chunk_grid": grid, "codecs": _CODECS}
     spec = {"driver": "zarr3", "kvstore": "memory://", "metadata": metadata}
-    return json.dumps(ts.open(spec, create=True).result().spec().to_json()["metadata"]).encode()
+    written = ts.open(spec, create=True).result().spec().to_json()["metadata"]
+    return json.dumps(written | {"data_type": dtype.name}).encode()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +79,10 @@ class Array:
         )
 
     def key(self, *parts: str) -> str:
-        return "/".join((self.name, *parts) if self.name else parts)
+        return _model.array_prefix(self.name) + "/".join(parts)
 
     def put_metadata(self, storage: Storage, put: Put) -> None:
-        put(self.key("zarr.json"), _metadata(self.dtype, self.shape, self.chunk(storage)))
+        put(self.key(METADATA), _metadata(self.dtype, self.shape, self.chunk(storage)))
 
 
 class Chunker:
@@ -110,5 +126,6 @@ class Chunker:
 
     def _emit(self, cell: Box, values: np.ndarray[Any, Any]) -> None:
         indices = (str(start // size) for (start, _), size in zip(cell, self._chunk, strict=True))
+        values = values.astype(self._array.dtype, copy=False)  # It may swap the bytes.
         data = zstandard.compress(values.reshape(-1).view(np.uint8).data, 1)
         self._put(self._array.key("c", *indices), data)

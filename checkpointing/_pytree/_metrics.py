@@ -25,7 +25,7 @@ def take_metrics(metrics: Any, needed: bool) -> Callable[[], str | None]:
     treedef: Any
     values, treedef = jax.tree.flatten(dict(metrics))
     blanks = [0.0 if _is_on_device(value) else value for value in values]
-    _model.encode_extra("metrics", treedef.unflatten(blanks), _model.LARGEST_METRICS)
+    _model.encode_metrics(treedef.unflatten(blanks), _model.LARGEST_METRICS)
     if not needed:
         return lambda: None
 
@@ -40,8 +40,6 @@ def take_metrics(metrics: Any, needed: bool) -> Callable[[], str | None]:
 
     @jax.transfer_guard("allow")
     def as_json() -> str:
-        encoded = _model.encode_extra("metrics", copied, _model.LARGEST_METADATA)
-        assert encoded
-        return str(encoded[1])
+        return _model.encode_metrics(copied, _model.LARGEST_METADATA)
 
     return as_json

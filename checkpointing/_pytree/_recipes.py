@@ -16,6 +16,7 @@ from muster.runtime import _internal as _runtime
 
 _CAST = "Pass cast=True to convert it."
 _LEAVE_OUT = "Leave it out of the target and pass partial=True."
+_DROP = "Pass rename={{{!r}: None}} to leave it out."
 REPLACE = "To keep the target's own value, pass rename={{{!r}: None}} and keep_missing=True."
 _FAMILIES = dict.fromkeys(["bool", "int", "float", "complex"], "number") | {"bytes": "str"}
 
@@ -37,11 +38,21 @@ def likeness(saved: SavedLeaf, target: Any, layout: Any) -> Any:
     """Everything that `recipe_for` looks at."""
     attributes = [getattr(target, n, None) for n in ("shape", "dtype", "sharding", "committed")]
     own = saved.spec, type(saved.value), id(saved.sharding), saved.differs, saved.lost
-    return *own, type(target), layout, *attributes
+    return *own, saved.absent, type(target), layout, *attributes
+
+
+def _check_present(saved: SavedLeaf, remedy: str) -> None:
+    if saved.lost:
+        remedy += " An export to safetensors has every process's value."
+        raise Misfit("differed between processes, and their number has changed", remedy)
+    if saved.absent:
+        remedy += " Or load the whole step that Muster saved."
+        raise Misfit("is of a type that an Orbax item alone cannot give back", remedy)
 
 
 def plain_recipe(saved: SavedLeaf) -> Recipe:
-    """For a leaf without a target."""
+    """For a leaf without a target. Raises `Misfit`."""
+    _check_present(saved, _DROP)
     return _on_host(saved.spec, saved.spec.kind == "numpy_scalar")
 
 
@@ -54,8 +65,7 @@ def _on_host(spec: Spec, scalar: bool) -> Recipe:
 
 def recipe_for(saved: SavedLeaf, target: Any, layout: Any, cast: bool) -> Recipe:
     """Raises `Misfit`, as `build` may too."""
-    if saved.lost:
-        raise Misfit("differed between processes, and their number has changed", _LEAVE_OUT)
+    _check_present(saved, _LEAVE_OUT)
     if isinstance(target, enum.Enum) and saved.spec.kind == "python":
         return Recipe({}, lambda leaf, _: _member(type(target), leaf.value))
     if isinstance(target, jax.Ref) or (saved.spec.ref and isinstance(target, jax.ShapeDtypeStruct)):

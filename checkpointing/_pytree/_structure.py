@@ -162,10 +162,15 @@ def _foreseen_spec(path: Path, leaf: Any) -> Spec:
 def _check_names(paths: list[Path]) -> None:
     seen: dict[str, Path] = {}
     for path in paths:
-        if (other := seen.setdefault(_model.dotted(path), path)) is not path:
+        if not _model.is_unicode(name := _model.dotted(path)):
+            raise ValueError(
+                f"Cannot save the leaf at {path!r}: Orbax's format needs names in UTF-8, and this "
+                "one has a surrogate. Rename it."
+            )
+        if (other := seen.setdefault(_model.array_prefix(name), path)) is not path:
             raise ValueError(
                 f"Cannot save the leaves at {other!r} and {path!r}: Orbax's format would call "
-                f"both {_model.dotted(path)!r}. Rename one."
+                f"both {name!r}. Rename one."
             )
 
 

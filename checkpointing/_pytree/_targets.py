@@ -2,11 +2,11 @@
 
 import collections
 import json
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
-from absl import logging
 
 from muster.checkpointing import _model
 from muster.checkpointing._base import Restored
@@ -17,6 +17,7 @@ from muster.runtime import _internal as _runtime
 from muster.runtime._internal import printable
 
 _MOST_PROBLEMS = 50
+_RANDOM_STATES = (int, tuple, float), (int, tuple, type(None))
 _WAVE_BYTES = 256 << 20  # One wave is read while the last is on its way to the devices.
 
 
@@ -40,8 +41,25 @@ class Target:
     def __init__(self, tree: Any, leeway: Leeway, donate: bool = False) -> None:
         self.tree, self.leeway, self.donate = tree, leeway, donate
         self.treedef: Any
-        pairs, self.treedef = jax.tree_util.tree_flatten_with_path(tree)
+        pairs, self.treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_random_state)
+        # The last item of `random.getstate()` is None or a float, by what has been drawn. The
+        # target has a leaf there in either case, and this keeps what it had.
+        self.spares = {
+            (*_model.path_of(k)[: len(k)], 2): x[2] for k, x in pairs if type(x) is tuple
+        }
+        if self.spares:
+            leaves = [(*x[:2], 0.0) if type(x) is tuple else x for _, x in pairs]
+            pairs, self.treedef = jax.tree_util.tree_flatten_with_path(
+                self.treedef.unflatten(leaves)
+            )
         self.leaves = [(_model.path_of(k), leaf, _recipes.layout_of(leaf)) for k, leaf in pairs]
+
+
+def _is_random_state(node: Any) -> bool:
+    """Whether it has the form of `random.getstate()`."""
+    if type(node) is not tuple or tuple(map(type, node)) not in _RANDOM_STATES:
+        return False
+    return bool(node[0] == random.Random.VERSION and len(node[1]) == 625)
 
 
 class _Leaf(NamedTuple):
@@ -79,12 +97,11 @@ class Assembly:
 
     def _take_all(self, paths: dict[int, Path], leeway: Leeway) -> None:
         saved = self._contents.leaves
-        self._leaves = [
-            _Leaf(path, None, n, _recipes.plain_recipe(saved[n])) for n, path in paths.items()
-        ]
-        if lost := [saved[number].path for number in paths if saved[number].lost]:
-            message = "%s differed between the processes that saved. This is the value of one."
-            logging.warning(message, _model.some_names(lost))
+        for number, path in paths.items():
+            try:
+                self._leaves.append(_Leaf(path, None, number, _recipes.plain_recipe(saved[number])))
+            except Misfit as misfit:
+                self._note(misfit, path, number)
         moved = [(leeway.moved(path), kind) for path, kind in self._contents.empties]
         empties = [(path, kind) for path, kind in moved if path is not None]
         if not saved and [path for path, _ in empties] == [("value",)]:
@@ -97,11 +114,14 @@ class Assembly:
         self._join, saved, leeway = target.treedef.unflatten, self._contents.leaves, target.leeway
         numbers = {_model.dotted(path): number for number, path in paths.items()}
         recipes: dict[Any, Recipe] = {}  # Most leaves share a recipe with others.
+        blanks = (leeway.moved(p) for p, kind in self._contents.empties if kind == "None")
+        nones = {_model.dotted(path) for path in blanks if path} if target.spares else set()
         absent = []
         for path, leaf, layout in target.leaves:
             if (number := numbers.pop(_model.dotted(path), None)) is None:
-                absent += [] if _model.is_function(leaf) else [path]
-                self._leaves.append(_Leaf(path, leaf))
+                is_none = path in target.spares and _model.dotted(path) in nones
+                absent += [] if is_none or _model.is_function(leaf) else [path]
+                self._leaves.append(_Leaf(path, None if is_none else target.spares.get(path, leaf)))
                 continue
             try:
                 if (key := _recipes.likeness(saved[number], leaf, layout)) not in recipes:

@@ -109,7 +109,7 @@ def test_a_format_from_the_future_is_refused_and_left_alone(tmp_path, pattern):
     s.train(tmp_path, [0])
     rewrite(next(tmp_path.glob(pattern)), lambda record: record.update(format=99))
     before = contents(tmp_path)
-    with pytest.raises(CheckpointError, match=r"format version 99.*reads up to 2. Upgrade"):
+    with pytest.raises(CheckpointError, match=r"format version 99.*reads up to 3. Upgrade"):
         s.manager(tmp_path)
     assert contents(tmp_path) == before
 

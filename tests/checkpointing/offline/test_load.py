@@ -24,7 +24,7 @@ from muster.checkpointing._persistent import _store, _stored_step
 from tests.checkpointing import scenario as s
 from tests.checkpointing.persistent.test_orbax import rich_state
 from tests.checkpointing.test_format import FIXTURES, contents, fixture_state
-from tests.helpers import MUSTER, command, logs
+from tests.helpers import MUSTER, command
 
 OLD_STATE = {
     "params": {
@@ -266,11 +266,9 @@ def load_alone_and_together(root):
 
 def test_load_is_collective_only_for_a_target_that_spans_processes(tmp_path):
     testing.run(load_alone_and_together, tmp_path)
-    with logs() as messages:
-        assert load(tmp_path / "store").state["seed"] == 0
-    assert messages == ["seed differed between the processes that saved. This is the value of one."]
-    with pytest.raises(ValueError, match="seed differed between processes"):
-        load(tmp_path / "store", {"seed": np.array(0)}, partial=True)
+    for target in (None, {"seed": np.array(0)}):
+        with pytest.raises(ValueError, match="seed differed between processes"):
+            load(tmp_path / "store", target, partial=True)
 
 
 def test_load_without_a_target_starts_no_back_end(tmp_path):
