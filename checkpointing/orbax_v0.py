@@ -18,9 +18,9 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 
-from muster.checkpointing._adapters import Held, Offer, RamTier, Unusual, v0_items
+from muster.checkpointing._adapters import Held, Offer, RamTier, Save, Unusual, v0_items
 from muster.checkpointing._adapters import orbax_internals as _orbax
-from muster.checkpointing._base import LocalCheckpointOptions
+from muster.checkpointing._base import CheckpointManagerOptions, LocalCheckpointOptions
 
 __all__ = ["CheckpointManager"]
 
@@ -39,6 +39,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         local_directory: A directory that only this host sees, normally in RAM. With None, or with
             Orbax's `read_only`, this is Orbax's own class.
         local_options: Which steps go to RAM, and how many are kept. By default, every step.
+            Muster's `CheckpointManagerOptions` also set the checks on numbers and replicas.
         **kwargs: Orbax's.
     """
 
@@ -49,7 +50,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         directory: str | os.PathLike[str],
         *args: Any,
         local_directory: str | os.PathLike[str] | None,
-        local_options: LocalCheckpointOptions | None = None,
+        local_options: LocalCheckpointOptions | CheckpointManagerOptions | None = None,
         **kwargs: Any,
     ) -> None:
         options = args[1] if len(args) > 1 else kwargs.get("options")
@@ -57,7 +58,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         self._thread = threading.local()
         self._ram = RamTier(directory, local_directory, local_options)
         super().__init__(directory, *args, **kwargs)
-        self._ram.open(self, self._persist)
+        self._ram.open(self, self._persist, self._replay)
 
     @contextlib.contextmanager
     def _as_orbax(self) -> Iterator[None]:
@@ -106,9 +107,11 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
 
     def should_save(self, step: int) -> bool:
         """Whether a save would go to either tier."""
-        wanted = self._ram.wants(step)
         with self._as_orbax():
-            return bool(super().should_save(step)) or wanted
+            return bool(self._ram.should_save(step, functools.partial(super().should_save, step)))
+
+    def _should_save(self, step: int, **how: Any) -> bool:
+        return self._ram.route(functools.partial(super()._should_save, step, **how))
 
     def save(
         self,
@@ -120,12 +123,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         args: Any = None,
         custom_metadata: dict[str, Any] | None = None,
     ) -> bool:
-        """As in Orbax, but a step that it skips goes to RAM. Returns whether either saved it."""
-        force = self._ram.arrive(step) or force
-        with self._as_orbax():
-            saved = super().save(step, items, save_kwargs, metrics, force, args, custom_metadata)
-        if saved:
-            self._ram.went_to_orbax(step)
+        """As in Orbax, but the step goes to RAM first. Returns whether either saved it."""
 
         def offer() -> Offer:
             is_ranked = self._options.best_fn or self._options.preservation_policy
@@ -134,7 +132,12 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
                 v0_items.add(offer, name, self._handler_for(name, own), own)
             return offer
 
-        return self._ram.save(step, offer) or bool(saved)
+        def to_orbax(force: bool, _: bool) -> Any:
+            return own_save(step, items, save_kwargs, metrics, force, args, custom_metadata)
+
+        call, own_save = Save(step, offer, bool(force)), super().save
+        with self._as_orbax():
+            return bool(self._ram.save(call, to_orbax)) or call.is_held
 
     def _metrics_of(self, held: Held) -> Any:
         """Orbax shows a step's metrics only if it writes them."""
@@ -171,6 +174,10 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
             registry.add(name, type(args[name]), handler)
         return self._configure_checkpointer_from_handler_registry(registry, self._options), args
 
+    def _replay(self, held: Held, trees: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        metrics = None if self._metrics_of(held) is None else self._metrics_handler.typestr()
+        return v0_items.replay_in_background(held, trees, self._known_handler, metrics)
+
     def _persist(self, held: Held, trees: dict[str, Any]) -> None:
         own = self._checkpointer
         self._checkpointer, args = self._replaying(held, held.items, trees)
@@ -198,6 +205,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
     ) -> Any:
         """As in Orbax, from whichever tier has the step. All the items come from that one step."""
         is_ours = directory is None or epath.Path(directory) == self.directory
+        self._ram.before_load()
         if is_ours and step is None and self._held:
             step = self.latest_step()
         if is_ours and (held := self._find(step)):
@@ -264,14 +272,13 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         )
 
     def delete(self, step: int) -> None:
-        if held := self._find(step):
-            return self._ram.delete(held.step)
-        self._ram.before_orbax_deletes(step)
-        with self._as_orbax():
-            super().delete(step)
+        with self._as_orbax(), self._ram.deleting(step) as is_done:
+            if not is_done:
+                super().delete(step)
 
     def wait_until_finished(self) -> None:
         super().wait_until_finished()
+        self._ram.tidy()
         self._ram.wait()
 
     def check_for_errors(self) -> None:

@@ -29,13 +29,15 @@ from muster.checkpointing._adapters import (
     Leaf,
     Offer,
     RamTier,
+    Save,
     Unusual,
     Wish,
     WishedTree,
     Writer,
+    v0_items,
 )
 from muster.checkpointing._adapters import orbax_internals as _orbax
-from muster.checkpointing._base import LocalCheckpointOptions
+from muster.checkpointing._base import CheckpointManagerOptions, LocalCheckpointOptions
 
 __all__ = ["Checkpointer"]
 
@@ -51,6 +53,7 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
         local_directory: A directory that only this host sees, normally in RAM. With None, this is
             Orbax's own class, as an evaluator needs it.
         local_options: Which steps go to RAM, and how many are kept. By default, every step.
+            Muster's `CheckpointManagerOptions` also set the checks on numbers and replicas.
         **arguments: Orbax's.
     """
 
@@ -59,12 +62,12 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
         directory: str | os.PathLike[str],
         *,
         local_directory: str | os.PathLike[str] | None,
-        local_options: LocalCheckpointOptions | None = None,
+        local_options: LocalCheckpointOptions | CheckpointManagerOptions | None = None,
         **arguments: Any,
     ) -> None:
         self._ram = RamTier(directory, local_directory, local_options)
         super().__init__(directory, **arguments)
-        self._ram.open(self._manager, self._persist)
+        self._ram.open(self._manager, self._persist, _replay)
         if self._ram.is_open:  # Muster asks JAX about preemption, and only one of the two may.
             self._manager.reached_preemption = self._ram.is_preemption_step
 
@@ -79,8 +82,11 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
 
     def should_save(self, step: int) -> bool:
         """Whether a save would go to either tier."""
-        wanted = self._ram.wants(getattr(step, "step", step))
-        return bool(super().should_save(step)) or wanted
+        ask_orbax = functools.partial(super().should_save, step)
+        return bool(self._ram.should_save(getattr(step, "step", step), ask_orbax))
+
+    def _should_save(self, step: int, **how: Any) -> bool:
+        return self._ram.route(functools.partial(super()._should_save, step, **how))
 
     def save_checkpointables_async(
         self,
@@ -92,23 +98,22 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
         metrics: Any = None,
         custom_metadata: Any = None,
     ) -> Any:
-        """As in Orbax, where all the ways to save end here. A step that it skips goes to RAM."""
-        context = _orbax.get_context(self._context)  # Orbax's call ends one that the caller began.
-        urgent = self._ram.arrive(step, overwrite)
-        response = super().save_checkpointables_async(
-            step,
-            copy.copy(checkpointables),  # Orbax adds the metrics to it.
-            force=force or urgent,
-            overwrite=overwrite,
-            metrics=metrics,
-            custom_metadata=custom_metadata,
-        )
-        if response is not None:
-            self._ram.went_to_orbax(step)
-        with context:
-            offer = functools.partial(_offer, context, checkpointables, custom_metadata, metrics)
-            is_held = self._ram.save(step, offer)
-        return response or (_Response(self._ram.wait) if is_held else None)
+        """As in Orbax, where all the ways to save end here. The step goes to RAM first."""
+
+        def to_orbax(force: bool, overwrite: bool) -> Any:
+            return own_save(
+                step,
+                copy.copy(checkpointables),  # Orbax adds the metrics to it.
+                force=force,
+                overwrite=overwrite,
+                metrics=metrics,
+                custom_metadata=custom_metadata,
+            )
+
+        context, own_save = _orbax.get_context(self._context), super().save_checkpointables_async
+        offer = functools.partial(_offer, context, checkpointables, custom_metadata, metrics)
+        response = self._ram.save(call := Save(step, offer, force, overwrite), to_orbax)
+        return response or (_Response(self._ram.wait) if call.is_held else None)
 
     def _persist(self, held: Held, trees: dict[str, Any]) -> None:
         with _replaying(_orbax.get_context(self._context), held):
@@ -124,6 +129,7 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
         self, step: Any = None, abstract_checkpointables: Any = None
     ) -> dict[str, Any]:
         """As in Orbax, where `load` ends here too. All the items come from the one step."""
+        self._ram.before_load()
         if held := self._held(step):
             with _orbax.get_context(self._context) as context:
                 loaded = self._load_held(context, held, abstract_checkpointables)
@@ -176,24 +182,25 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
     def delete_async(
         self, step: Any, *, checkpointable_name: str | None = None, missing_ok: bool = False
     ) -> Any:
-        if step is None or not (held := self._held(step)):
-            if checkpointable_name is None:
-                self._ram.before_orbax_deletes(getattr(step, "step", step))
-            return super().delete_async(
-                step, checkpointable_name=checkpointable_name, missing_ok=missing_ok
-            )
-        if checkpointable_name is not None:
+        if step is not None and checkpointable_name is not None and (held := self._held(step)):
             raise ValueError(
                 f"Step {held.step} is in RAM, where only a whole step can be deleted. Leave out "
                 "checkpointable_name, or save the step with force=True first."
             )
-        self._ram.delete(held.step)
-        return _Response(lambda _: None)
+        is_whole = step is not None and checkpointable_name is None
+        with self._ram.deleting(getattr(step, "step", step), is_whole) as is_done:
+            if is_done:
+                return _Response(lambda _: None)
+            return super().delete_async(
+                step, checkpointable_name=checkpointable_name, missing_ok=missing_ok
+            )
 
     def cancel(self, step: Any = None) -> None:
-        if step is not None and (held := self._held(step)):
-            self._ram.delete(held.step)
-        super().cancel(step)
+        writing = self._manager._in_progress_step()
+        with self._ram.deleting(getattr(step, "step", step), step is not None):
+            super().cancel(step)
+        if writing is not None and writing not in self._manager.all_steps():
+            self._ram.forget_cancelled(writing)
 
     def reload(self) -> None:
         with self._ram.listing_again():
@@ -201,6 +208,7 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
 
     def wait(self) -> None:
         super().wait()
+        self._ram.tidy()
         self._ram.wait()
 
     def close(self) -> None:
@@ -264,6 +272,11 @@ def _write(handler: Any, value: Any, folder: pathlib.Path) -> None:
         await (await handler.save(_Folder(epath.Path(folder)), value))
 
     _orbax.run_sync(write())
+
+
+def _replay(held: Held, trees: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    metrics = _orbax.typestr(_orbax.MetricsHandler) if held.metrics else None
+    return v0_items.replay_in_background(held, trees, lambda _: None, metrics)
 
 
 def _replaying(context: Any, held: Held) -> Any:

@@ -1,11 +1,12 @@
 """What `orbax_v0` and `orbax_v1` share: a local-only manager in front of Orbax's own.
 
-Each step goes to one of the two. Orbax writes the persistent directory, and Muster only reads it.
+Each step goes to RAM first. Those that Orbax's policy picks then go on to Orbax, once they have
+passed the checks.
 """
 
 from muster.checkpointing._adapters import _orbax as orbax_internals
 from muster.checkpointing._adapters import _v0_items as v0_items
 from muster.checkpointing._adapters._held import Held, Item, Offer, Writer, write_files
 from muster.checkpointing._adapters._outline import Leaf, Outline, named_leaves
-from muster.checkpointing._adapters._tier import RamTier
+from muster.checkpointing._adapters._tier import RamTier, Save
 from muster.checkpointing._adapters._wishes import Unusual, Wish, WishedTree, wish_like

@@ -1,51 +1,85 @@
 """Ties the steps in RAM to the persistent steps that they follow.
 
-Muster may write nothing to Orbax's directory, not even a run's id. So each step in RAM records
-which step was the newest there. If a restart finds another, someone has emptied the directory,
-rolled it back or trained on without Muster, and the steps in RAM belong to a past that is gone.
+Orbax's directory has no run's id. So each step in RAM records which step was the newest there. If a
+restart finds another, someone has rolled the directory back or trained on without Muster, and the
+steps in RAM belong to a past that is gone.
+
+Where the record cannot name the step, as before Orbax's first, a marker file in the directory
+vouches for the steps in RAM. It goes as soon as Orbax has written a later step.
 """
 
 import contextlib
 import json
 import os
-from typing import Any, NamedTuple
+import pathlib
+import re
+from typing import Any, Literal
 
 import jax
 import msgspec
 
+from muster.checkpointing import _model
 from muster.checkpointing._persistent import STEP_METADATA
 
 NO_STEP = -1
+MARKER = "muster-anchor"
 _MOST_CANDIDATES = 4
+
+
+class Site(msgspec.Struct, array_like=True):
+    """Where a directory is, by its devices and inodes. A bucket has none of those."""
+
+    parent: tuple[int, int] = (0, 0)
+    own: tuple[int, int] = (0, 0)
+    is_mount: bool = False
+
+    @classmethod
+    def of(cls, place: str) -> "Site":
+        if "://" in place:
+            return cls()
+        return cls(_inode(os.path.dirname(place)), _inode(place), place in _mount_points())
+
+    def is_in_reach(self, place: str) -> bool:
+        """Whether what `place` lacks was deleted, and has not merely been unmounted or renamed."""
+        now = Site.of(place)
+        if now == self:
+            return True
+        if now.parent != self.parent or self.is_mount or now.is_mount:
+            return False
+        with os.scandir(os.path.dirname(place)) as siblings:
+            return not any(one.is_dir() and one.inode() == self.own[1] for one in siblings)
+
+
+def _inode(path: str) -> tuple[int, int]:
+    with contextlib.suppress(FileNotFoundError):
+        found = os.stat(path)
+        return found.st_dev, found.st_ino
+    return 0, 0
+
+
+def _mount_points() -> list[str]:
+    """Not `os.path.ismount`, which misses a bind mount within one file system."""
+    with contextlib.suppress(OSError):
+        lines = pathlib.Path("/proc/self/mounts").read_bytes().splitlines()
+        paths = (line.split(b" ")[1] for line in lines)
+        return [
+            os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: b"%c" % int(m[1], 8), p)) for p in paths
+        ]
+    return []
 
 
 class Anchor(msgspec.Struct):
     newest: int  # Orbax's latest step, counting one that is still being written.
-    # The steps that a restart may find to be the latest. Each has the time of its commit, if that
-    # is known, and `NO_STEP` has the time at which the directory last changed.
+    # The steps that a restart may find to be the latest, each with the time of its commit if that
+    # is known. Without a `token`, `NO_STEP` has the time at which the directory last changed.
     candidates: list[tuple[int, int | None]]
+    token: str = ""  # The same for all the steps that follow from one another.
+    site: Site | None = None  # None if the directory could not be marked.
 
 
-class Glance(NamedTuple):
-    """A directory on a file system, as it was before Orbax's constructor could create it."""
-
-    is_empty: bool
-    changed: int | None
-
-    @classmethod
-    def at(cls, directory: str) -> "Glance":
-        if "://" in directory:
-            return cls(False, None)
-        try:
-            return cls(not os.listdir(directory), os.stat(directory).st_mtime_ns)
-        except OSError:
-            return cls(True, 0)
-
-    def reinstate(self, directory: str) -> None:
-        """After Muster itself has used an empty directory, which must not look emptied."""
-        if self.is_empty and self.changed:
-            with contextlib.suppress(OSError):
-                os.utime(directory, ns=(self.changed, self.changed))
+class _Marker(msgspec.Struct):
+    token: str
+    steps: list[int]  # The steps in RAM with that token go on from any of these.
 
 
 def latest_of(orbax: Any) -> int:
@@ -62,23 +96,68 @@ def _committed_at(orbax: Any, step: int) -> int | None:
     return None
 
 
-def still_holds(anchor: Anchor, orbax: Any, glance: Glance) -> bool:
-    """Whether the directory is one that the job which recorded `anchor` could have left."""
-    latest, candidates = latest_of(orbax), dict(anchor.candidates)
-    if latest not in candidates:
-        return False
-    if latest == NO_STEP:
-        return not glance.is_empty or glance.changed == candidates[latest]
-    return candidates[latest] is None or candidates[latest] == _committed_at(orbax, latest)
-
-
 class Tracker:
     """Follows Orbax's saves. It reads the store once after each, and only on process 0."""
 
-    def __init__(self, orbax: Any) -> None:
-        self._orbax, self._reads = orbax, jax.process_index() == 0
+    def __init__(self, orbax: Any, place: str) -> None:
+        self._orbax, self._place, self._reads = orbax, place, jax.process_index() == 0
+        self._path = orbax.directory / MARKER
+        self._token, self._site = _model.new_id(), Site.of(place) if self._reads else None
         self._candidates: dict[int, int | None] = {}
         self._is_settled = False
+        self._marker: _Marker | None = None  # What the directory has.
+        if self._reads and self._path.exists():
+            with contextlib.suppress(msgspec.DecodeError):
+                self._marker = msgspec.json.decode(self._path.read_bytes(), type=_Marker)
+
+    def judge(self, anchor: Anchor) -> Literal["holds", "changed", "unknown"]:
+        """For process 0. Is this a directory that the job which recorded `anchor` has left?"""
+        latest, candidates = latest_of(self._orbax), dict(anchor.candidates)
+        if latest in self._vouched_for(anchor.token):
+            return "holds"
+        if latest != NO_STEP:
+            stamps = None, _committed_at(self._orbax, latest)
+            return "holds" if candidates.get(latest, "") in stamps else "changed"
+        if not anchor.token and NO_STEP in candidates:
+            changed = None
+            with contextlib.suppress(OSError):
+                changed = os.stat(self._place).st_mtime_ns
+            if candidates[NO_STEP] == changed:
+                return "holds"
+        return "changed" if anchor.site and anchor.site.is_in_reach(self._place) else "unknown"
+
+    def follow(self, anchor: Anchor) -> None:
+        """This job goes on from the step that has `anchor`."""
+        self._token = anchor.token or self._token
+
+    def _vouched_for(self, token: str) -> list[int]:
+        marker = self._marker
+        return marker.steps if marker and marker.token == token else []
+
+    def vouch(self, step: int) -> None:
+        """Lets a restart go on from RAM if it finds `step` to be the latest. Safe in any thread."""
+        if not self._reads or step in (steps := self._vouched_for(self._token)):
+            return
+        marker = _Marker(self._token, [*steps, step][-_MOST_CANDIDATES:])
+        self._site = None
+        # Each back end has errors of its own. RAM must go on while the store is down, and without
+        # a site a restart raises, since it cannot tell why the marker is missing.
+        with contextlib.suppress(Exception):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = self._path.with_suffix(".new")
+            scratch.write_bytes(msgspec.json.encode(marker))
+            scratch.replace(self._path)
+            self._marker, self._site = marker, Site.of(self._place)
+
+    def unmark(self) -> None:
+        """No step in RAM needs the marker any more."""
+        if self._vouched_for(self._token):
+            self._remove_marker()
+
+    def _remove_marker(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink(missing_ok=True)
+            self._marker = None
 
     def _add(self, step: int, stamp: int | None) -> None:
         self._candidates.pop(step, None)
@@ -92,18 +171,22 @@ class Tracker:
         self._add(step, None)
 
     def anchor(self) -> Anchor:
+        """For a step that is about to go to RAM."""
+        self.settle()
+        if (latest := latest_of(self._orbax)) == NO_STEP:
+            self.vouch(NO_STEP)
+        return Anchor(latest, list(self._candidates.items()), self._token, self._site)
+
+    def settle(self) -> None:
+        """Once Orbax has finished its latest step, only that step will do."""
         if (latest := latest_of(self._orbax)) not in self._candidates:
             self._add(latest, None)
-        if self._reads and not self._is_settled and not self._orbax.is_saving_in_progress():
-            self._settle(latest)
-        return Anchor(latest, list(self._candidates.items()))
-
-    def _settle(self, latest: int) -> None:
-        if latest == NO_STEP:  # The user may change an empty directory at any step.
-            self._candidates = {latest: Glance.at(str(self._orbax.directory)).changed}
+        if not self._reads or self._is_settled or self._orbax.is_saving_in_progress():
             return
         self._is_settled = True
         # Without a time, the save has failed or is an old release's. The candidates then stay.
         with contextlib.suppress(OSError):
-            if stamp := _committed_at(self._orbax, latest):
-                self._candidates = {latest: stamp}
+            if latest != NO_STEP and (stamp := _committed_at(self._orbax, latest)):
+                self._candidates, self._site = {latest: stamp}, Site.of(self._place)
+                if self._marker and latest > max(self._marker.steps, default=NO_STEP):
+                    self._remove_marker()

@@ -61,6 +61,8 @@ class Header(msgspec.Struct):
     anchor: Anchor
     time: int  # In nanoseconds since the epoch.
     devices: int
+    owed: list[int] = []  # The steps up to this one that Orbax has taken and may not have finished.
+    is_passing: bool = False  # The local options skip it. It is in RAM only on its way to Orbax.
 
 
 class Share(msgspec.Struct):
@@ -89,7 +91,8 @@ class Held:
         return self.header.items
 
     @classmethod
-    def of(cls, restored: Restored, folder: pathlib.Path) -> "Held":
+    def of(cls, restored: Restored, folder: pathlib.Path, own: "Held | None") -> "Held":
+        """`own` is what this job has noted of the step, if anything."""
         where = f"step {restored.step} in RAM"
         shares = [_base.decode_record(s, where, Share) for s in restored.process_states.values()]
         header = shares[0].header
@@ -97,7 +100,10 @@ class Held:
         files = {path: data for share in reversed(shares) for path, data in share.files.items()}
         metrics = restored.metrics and restored.metrics["metrics"]
         outline, custom = Outline.decode(header.outline), restored.custom_metadata
-        return cls(restored.step, header, outline, custom, metrics, len(shares), files, folder)
+        held = cls(restored.step, header, outline, custom, metrics, len(shares), files, folder)
+        if own and own.header.outline == header.outline:
+            held.treedef, held.settings = own.treedef, own.settings
+        return held
 
     def files_of(self, item: str) -> dict[str, bytes]:
         inside = (path for path in self.files if path.startswith(f"{item}/"))
@@ -105,9 +111,9 @@ class Held:
 
     def lay_out(self) -> pathlib.Path:
         """Makes the folder a step that Orbax can read, of the items that are no trees."""
-        remove(self.folder)
+        renew(self.folder)
         handlers = {name: item.handler for name, item in self.items.items() if not item.is_tree}
-        for name in ("", *handlers):
+        for name in handlers:
             (self.folder / name).mkdir(parents=True)
         write_files(self.folder, self.files)
         (self.folder / STEP_METADATA).write_text(json.dumps({"item_handlers": handlers}))
@@ -116,6 +122,15 @@ class Held:
 
 def remove(folder: pathlib.Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def renew(folder: pathlib.Path) -> None:
+    """Makes an empty folder for a step, which only this user can reach."""
+    remove(folder)
+    items = folder.parent.parent
+    items.parent.mkdir(0o700, parents=True, exist_ok=True)  # A clean-up may have removed either.
+    items.mkdir(0o700, exist_ok=True)
+    folder.mkdir(0o700, parents=True)
 
 
 def write_files(folder: Any, files: Mapping[str, bytes]) -> None:

@@ -57,9 +57,9 @@ class Outline(msgspec.Struct):
     def of(cls, trees: Mapping[str, Any]) -> "Outline":
         """Raises `TypeError` for a leaf that only a handler of the user's could store."""
         outline, numbers = cls([], [], []), dict[Any, int]()
-        for keys, node in jax.tree_util.tree_flatten_with_path(trees, is_leaf=_is_empty)[0]:
+        for keys, node in jax.tree_util.tree_flatten_with_path(trees, _orbax.is_empty_node)[0]:
             path = _model.path_of(keys)
-            if _is_empty(node):
+            if _orbax.is_empty_node(node):
                 kind = "dict" if isinstance(node, Mapping) else type(node).__name__
                 outline.empties.append((path, kind if kind in _EMPTIES else "NoneType"))
             elif type(node) in _VALUES.values():
@@ -97,10 +97,6 @@ class Outline(msgspec.Struct):
         nodes = [(leaf.path, value_of(leaf)) for leaf in self.leaves_of(item).values()]
         nodes += [(path, _EMPTIES[kind]()) for path, kind in self.empties if path[0] == item]
         return _model.plain_tree(nodes, []).get(item, {})
-
-
-def _is_empty(node: Any) -> bool:
-    return node is None or (isinstance(node, Mapping | list | tuple) and len(node) == 0)
 
 
 def named_leaves(item: str, tree: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The steps in RAM, as Muster's local-only manager holds them, whether they count or not."""
 
-import dataclasses
+import contextlib
 import json
 import pathlib
 import time
@@ -16,11 +16,12 @@ from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base
 from muster.checkpointing._adapters import _held
 from muster.checkpointing._adapters._anchor import Anchor
+from muster.checkpointing._adapters._front import Front
 from muster.checkpointing._adapters._held import Header, Held, Offer, Share, Unfit
 from muster.checkpointing._adapters._outline import Leaf, Outliner
 from muster.checkpointing._adapters._wishes import WishedTree
-from muster.checkpointing._base import CheckpointManagerOptions
-from muster.checkpointing._manager import FrontManager
+from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions
+from muster.checkpointing._model import Entry
 from muster.runtime._internal import describe_error, printable
 
 ITEMS = "muster-items"
@@ -30,30 +31,39 @@ class HeldSteps:
     """Every process makes the same calls, except for reading `steps`."""
 
     def __init__(self, local: pathlib.Path, run: str, options: CheckpointManagerOptions) -> None:
-        self.manager = FrontManager(local, run, options)
+        self.manager = Front(local, run, options)
         self._folder, self._timeout = local / ITEMS / str(jax.process_index()), options.timeout
         self._outliner = Outliner()
         self._unfit: set[str] = set()
         self._warned: set[str | None] = set()
         self.steps: dict[int, Held] = {}  # In order.
+        self._before: dict[int, Held] = {}  # What `steps` goes back to if the last save fails.
         _held.remove(self._folder)
+        with contextlib.suppress(FileNotFoundError):
+            self._folder.parent.chmod(0o700)  # Earlier releases left it open to all.
 
     def find(self) -> None:
         """Reads what earlier jobs have left, without the arrays."""
-        for step in self.manager.all_steps():
-            self.steps[step] = self._restore(step, {})[0]
+        found = {step: self._restore(step, {})[0] for step in self.manager.all_steps()}
+        if found and (owed := set(found[max(found)].header.owed) - found.keys()):
+            for step in sorted(owed):
+                with contextlib.suppress(CheckpointError):  # Its hosts or its slot may be gone.
+                    found[step] = self._restore(step, {})[0]
+            self._restore(max(found), {})
+        self.steps = dict(sorted(found.items()))
 
     def _restore(self, step: int, targets: Mapping[str, Any]) -> tuple[Held, dict[str, Any]]:
-        # A leaf is matched by its dotted path, so a flat dict can stand for the trees.
-        restored = self.manager.restore(targets, step=step, partial=True, cast=True)
-        assert restored
-        held = Held.of(restored, self._folder / str(step))
-        if own := self.steps.get(step):
-            held = self.steps[step] = dataclasses.replace(
-                held, treedef=own.treedef, settings=own.settings
-            )
+        restored = self.manager.fetch(step, targets)
+        held = Held.of(restored, self._folder / str(step), self.steps.get(step))
+        if step in self.steps:
+            self.steps = {**self.steps, step: held}
         held.lay_out()
         return held, restored.state
+
+    @property
+    def candidates(self) -> list[Held]:
+        """The steps that are committed, whatever becomes of the save in flight, and that save."""
+        return list((self._before | self.steps).values())
 
     def _keep(self, steps: Collection[int]) -> None:
         dropped = [held for step, held in self.steps.items() if step not in steps]
@@ -61,23 +71,44 @@ class HeldSteps:
         for held in dropped:
             _held.remove(held.folder)
 
+    def _drop(self, is_gone: Callable[[int], bool]) -> None:
+        self._keep([step for step in self.steps if not is_gone(step)])
+        self._before = self.steps
+        self.manager.pin([step for step in self.manager.pinned if not is_gone(step)])
+
     def delete(self, step: int) -> None:
         self.manager.delete(step)
-        self._keep(self.steps.keys() - {step})
+        self._drop(lambda own: own == step)
 
     def delete_after(self, step: int) -> None:
         self.manager.delete_after(step)
-        self._keep([own for own in self.steps if own <= step])
+        self._drop(lambda own: own > step)
 
     def forget_failed(self) -> None:
-        """Once a save is known to have failed, goes back to the steps that are committed."""
-        committed = self.manager.all_steps()
+        """Once a save is known to have failed, goes back to the steps before it. It is local."""
+        committed = self.manager.committed()
+        before = {step: held for step, held in self._before.items() if step in committed}
         self._keep(committed)
-        if committed and committed[-1] not in self.steps:
-            self.steps[committed[-1]] = self._restore(committed[-1], {})[0]
+        self.steps = self._before = dict(sorted((self.steps | before).items()))
 
-    def save(self, step: int, offered: Callable[[], Offer], anchor: Anchor) -> bool:
-        """Saves all the step's items, or says why it cannot and saves none."""
+    def settle(self) -> CheckpointError | None:
+        """Waits for the save in flight. Its error is then the caller's to raise."""
+        if error := self.manager.settle():
+            self.forget_failed()
+        return error
+
+    def save(
+        self,
+        step: int,
+        offered: Callable[[], Offer],
+        anchor: Anchor,
+        is_owed: bool = False,
+        is_passing: bool = False,
+    ) -> bool:
+        """Saves all the step's items, or says why it cannot and saves none.
+
+        A step that `is_owed` to Orbax is committed on return, and stays until it is unpinned.
+        """
         folder = self._folder / str(step)
         try:
             offer = offered()
@@ -89,7 +120,10 @@ class HeldSteps:
         if (files := self._capture(step, offer, folder)) is None:
             _held.remove(folder)
             return False
-        header = Header(offer.items, encoded, anchor, time.time_ns(), jax.device_count())
+        owed = [*self.manager.pinned, *[step] * is_owed]
+        header = Header(
+            offer.items, encoded, anchor, time.time_ns(), jax.device_count(), owed, is_passing
+        )
         held = Held(
             *(step, header, outline, custom, offer.metrics, jax.process_count(), files, folder),
             *(treedef, offer.settings),
@@ -97,11 +131,23 @@ class HeldSteps:
         try:
             share = _base.encode_record(Share(files, None if jax.process_index() else header))
             metrics = None if offer.metrics is None else {"metrics": offer.metrics}
-            if saved := self.manager.save(
-                step, offer.trees, process_state=share, custom_metadata=custom, metrics=metrics
-            ):
-                self.steps = {**self.steps, step: held}
-            return saved
+            self.manager.save(
+                step,
+                offer.trees,
+                process_state=share,
+                custom_metadata=custom,
+                metrics=metrics,
+                force=True,
+            )
+            self._before, self.steps = self.steps, {**self.steps, step: held}
+            if is_owed:
+                if error := self.manager.settle():
+                    raise error
+                self.manager.pin(owed)
+            return True
+        except CheckpointError:
+            self.forget_failed()
+            raise
         except (TypeError, ValueError) as error:
             return self._refuse(step, None, str(error))
         finally:
@@ -116,11 +162,12 @@ class HeldSteps:
             return files
         if self._unfit & offer.writers.keys():
             return None
-        _held.remove(folder)
         problems = []
         for name, writer in sorted(offer.writers.items()):
             room = _held.LARGEST_FILES - sum(map(len, files.values()))
             try:
+                if name == min(offer.writers):
+                    _held.renew(folder)
                 files |= _held.capture(name, writer, folder, room)
             except Exception as error:  # The next handler may wait for this process, so go on.
                 is_unfit = isinstance(error, Unfit)
@@ -161,11 +208,20 @@ class HeldSteps:
                 return False
         return True
 
-    def trees_for_orbax(self, held: Held, items: Collection[str]) -> tuple[Held, dict[str, Any]]:
-        """The trees among `items`, with the types of leaf that were saved."""
+    def trees_for_orbax(
+        self, held: Held, items: Collection[str], entry: Entry | None = None
+    ) -> tuple[Held, dict[str, Any]]:
+        """The trees among `items`, with the types of leaf that were saved.
+
+        Given the step's `entry`, it is local, changes nothing and is safe in any thread.
+        """
         leaves = [leaf for leaf in held.outline.leaves if leaf.path[0] in items]
         targets = {leaf.name: leaf.target(self._place_for(held, leaf)) for leaf in leaves}
-        held, values = self._restore(held.step, targets)
+        if entry:
+            restored = self.manager.peek(entry, targets)
+            held, values = Held.of(restored, held.folder, held), restored.state
+        else:
+            held, values = self._restore(held.step, targets)
         names = [name for name in items if held.items[name].is_tree]
         if held.treedef is None:
             return held, {n: held.outline.plain(n, lambda leaf: values[leaf.name]) for n in names}
@@ -188,7 +244,7 @@ class HeldSteps:
         return sharding.with_memory_kind("pinned_host") if on_host else sharding
 
     def release(self) -> None:
-        self.steps = {}
+        self.steps = self._before = {}
         _held.remove(self._folder)
 
 

@@ -1,6 +1,7 @@
 """Decides which steps in RAM count beside Orbax's, and when a step must become persistent."""
 
 import contextlib
+import dataclasses
 import math
 import operator
 import os
@@ -8,21 +9,25 @@ import pathlib
 import signal
 import sys
 import threading
+import types
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import orbax.checkpoint as ocp
 from absl import logging
 from etils import epath
 
 from muster import barrier
 from muster.checkpointing import _base, _local, _protocol
-from muster.checkpointing._adapters import _anchor, _trash
-from muster.checkpointing._adapters._anchor import NO_STEP, Glance, Tracker
+from muster.checkpointing._adapters import _anchor, _retention
+from muster.checkpointing._adapters._anchor import NO_STEP, Tracker
 from muster.checkpointing._adapters._held import Held, Offer
+from muster.checkpointing._adapters._rescue import Lacking, Replay, Rescue
 from muster.checkpointing._adapters._steps import HeldSteps
 from muster.checkpointing._adapters._wishes import WishedTree
 from muster.checkpointing._base import (
+    CheckpointError,
     CheckpointManagerOptions,
     LocalCheckpointOptions,
 )
@@ -34,8 +39,21 @@ _PATIENCE = 30.0  # Seconds that a process with an exception waits for the other
 
 # Has Orbax write the given trees and the step's other items, as that step, and waits for it.
 Persist = Callable[[Held, dict[str, Any]], None]
+T = TypeVar("T")
 
 _open: dict[tuple[pathlib.Path, str], "RamTier"] = {}
+
+
+@dataclasses.dataclass
+class Save:
+    """A call to an adapter's `save`."""
+
+    step: int
+    offered: Callable[[], Offer]
+    force: bool
+    overwrite: bool = False
+    is_held: bool = False  # Whether RAM has taken it.
+    ending: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
 class RamTier:
@@ -49,26 +67,32 @@ class RamTier:
         self,
         directory: Any,
         local_directory: str | os.PathLike[str] | None,
-        options: LocalCheckpointOptions | None,
+        options: LocalCheckpointOptions | CheckpointManagerOptions | None,
     ) -> None:
         """Comes before Orbax's constructor, which creates the directory and lists it."""
-        if options is not None:
+        if not isinstance(options, CheckpointManagerOptions):
+            options = LocalCheckpointOptions() if options is None else options
             _base.expect_options("local_options", options, LocalCheckpointOptions)
-        self._options = CheckpointManagerOptions(local=options or LocalCheckpointOptions())
+            options = CheckpointManagerOptions(local=options)
+        _check_persistent(options.persistent)
+        self._options = options
         self._local = None if local_directory is None else _local.local_path(local_directory)
         place = str(epath.Path(directory))
         self._place = place if "://" in place else os.path.realpath(place)
         if self._local and (earlier := _open.get((self._local, self._place))):
             earlier._give_way()
-        self._glance, self._pid = Glance.at(self._place), os.getpid()
+        self._pid, self._thread = os.getpid(), threading.local()
         self._ram: HeldSteps | None = None
         self._is_stale = False  # Nothing in RAM counts, and the next save deletes it.
         self._is_urgent = False  # The next step goes to Orbax, whatever its policy says.
         self._loaded: int | None = None  # The last step that was loaded since the last save.
-        self._polled: int | None = None
+        self._has_trained = False
+        self._owed: list[int] = []  # Steps in RAM that the last job died before Orbax had written.
+        self._unasked: int | None = None  # The last step that Muster gave Orbax of its own accord.
+        self._replacing: int | None = None
         self._preempted_at: int | None = None
 
-    def open(self, orbax: Any, persist: Persist) -> None:
+    def open(self, orbax: Any, persist: Persist, replay: Replay) -> None:
         """`orbax` is the `CheckpointManager` that writes the persistent directory."""
         if not self._local:
             return
@@ -76,7 +100,9 @@ class RamTier:
         if isinstance(active, Collection) and len(active) < jax.process_count():
             return _warn("Muster keeps no step in RAM, since active_processes leaves some out.")
         self._orbax, self._persist = orbax, persist
-        self._tracker = Tracker(orbax)
+        self._tracker = Tracker(orbax, self._place)
+        if not isinstance(orbax._checkpointer, ocp.AsyncCheckpointer):
+            self._options = dataclasses.replace(self._options, enable_async_checkpointing=False)
         was_fatal = (
             not _runtime.coordinator() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         )
@@ -84,38 +110,52 @@ class RamTier:
         ram = HeldSteps(self._local, run, self._options)
         try:
             ram.find()
-            self._is_stale = not self._counts(ram)
+            self._is_stale = not self._counts(ram, run)
         except BaseException as error:
             ram.manager.abandon(error)
             raise
         self._in_place_of_default = signal.getsignal(signal.SIGTERM) if was_fatal else None
+        self._rescue = Rescue(orbax, ram, self._tracker, self._options, replay, self._lacking)
         self._ram, _open[self._local, self._place] = ram, self
 
-    def _counts(self, ram: HeldSteps) -> bool:
+    def _counts(self, ram: HeldSteps, run: str) -> bool:
         """Whether to go on from what earlier jobs have left in RAM. Process 0 decides."""
         if ram.manager.is_stranded:
             _warn("The steps in RAM cannot be recovered. Only those in %s are left.", self._place)
         if not ram.steps:
             return False
-        held, verdict = ram.steps[max(ram.steps)], None
+        held, ballot = ram.steps[max(ram.steps)], None
+        anchor = held.header.anchor
         if jax.process_index() == 0:
-            holds = _anchor.still_holds(held.header.anchor, self._orbax, self._glance)
-            verdict = [self._latest, holds]
-        latest, holds = barrier.broadcast(verdict, "muster.checkpointing anchor")
+            taken = [ram.steps[step] for step in held.header.owed if step in ram.steps]
+            kept = [own.step for own in taken if _retention.would_keep(self._orbax, own)]
+            ballot = [self._latest, self._tracker.judge(anchor), kept]
+        latest, verdict, kept = barrier.broadcast(ballot, "muster.checkpointing anchor")
         if held.step <= latest:
             return False
-        if not holds or not ram.fits_this_job(held):
+        if verdict == "unknown" and not self._options.persistent.recreate:
+            raise CheckpointError(
+                f"Step {held.step} is in RAM, but {printable(self._place)} has no trace of its "
+                "run, and may not be the directory that the run had. RAM was not changed."
+                "\n  If the directory is not mounted or has been moved, put it back."
+                "\n  To go on from RAM, pass local_options=CheckpointManagerOptions("
+                "persistent=PersistentCheckpointOptions(recreate=True))."
+                f"\n  To start afresh, run `muster clean LOCAL_DIRECTORY {run}` on every host."
+            )
+        if verdict == "changed" or not ram.fits_this_job(held):
             reason = (
-                "it has values of each process's own, and the number of processes has changed"
-                if holds
-                else f"{self._place} has been emptied, rolled back or written by another job since"
+                f"{self._place} has been emptied, rolled back or written by another job since"
+                if verdict == "changed"
+                else "it has values of each process's own, and the number of processes has changed"
             )
             _warn("Ignoring step %d in RAM: %s. The next save deletes it.", held.step, reason)
             return False
-        if (unfinished := held.header.anchor.newest) > latest:
+        self._tracker.follow(anchor)
+        self._owed = [step for step in kept if step > latest]
+        if anchor.newest > latest and anchor.newest not in self._owed:
             self._is_urgent = True
             message = "Orbax did not finish step %d. The next step that is saved takes its place."
-            _warn(message, unfinished)
+            _warn(message, anchor.newest)
         return True
 
     @property
@@ -129,10 +169,19 @@ class RamTier:
     @property
     def steps(self) -> dict[int, Held]:
         """The steps in RAM that count, in order."""
-        if not (ram := self._ram) or self._is_stale or not ram.steps:
-            return {}
-        latest = self._latest
-        return {step: held for step, held in ram.steps.items() if step > latest}
+        ram = self._ram
+        return self._counting(ram.steps.values()) if ram and ram.steps else {}
+
+    def _counting(self, steps: Collection[Held]) -> dict[int, Held]:
+        latest = math.inf if self._is_stale else self._latest
+        newer = (held for held in steps if held.step > latest)
+        return {h.step: h for h in newer if not h.header.is_passing or h.step in self._owed}
+
+    def _lacking(self) -> Lacking | None:
+        """For the rescue's thread."""
+        if not (ram := self._ram) or (self._preempted_at is not None and not self._is_urgent):
+            return None
+        return Lacking(list(self._counting(ram.candidates).values()), self._owed)
 
     def held(self, step: Any) -> Held | None:
         """A step in RAM that counts. `step` may be an array, which cannot be a key."""
@@ -147,14 +196,14 @@ class RamTier:
         self._wait_for_orbax()  # The listing would lack a step that is still being written.
         before = self._latest
         yield
-        self._is_stale |= self._latest != before
+        self._is_stale |= self._latest not in (before, *(h.step for h in self._rescue.written))
 
     def _wait_for_orbax(self) -> None:
         self._orbax._wait_until_finished()  # The adapter's public one also waits for RAM.
 
     def reached_preemption(self, step: int) -> bool:
         assert self._ram
-        self._polled = step = operator.index(step)
+        step, self._has_trained = operator.index(step), True
         if (reached := self._ram.manager.reached_preemption(step)) and self._preempted_at is None:
             self._preempted_at, self._is_urgent = step, True
         return reached
@@ -163,18 +212,18 @@ class RamTier:
         """What Orbax is told. It also asks from its own threads, and about earlier steps."""
         return step == self._preempted_at
 
-    def wants(self, step: int) -> bool:
-        """Whether a save of this step would be kept, even if Orbax's policy skips it."""
-        if not self._ram or (step := operator.index(step)) < 0:
-            return False
-        # A trainer may call `save` only if this is true. But it may also be looking ahead.
-        if self._polled == step - 1:
-            self.reached_preemption(step)
-        if step <= self._latest:
-            return False
+    def should_save(self, step: int, ask_orbax: Callable[[], bool]) -> bool:
+        """Whether a save of this step would go to either tier. It is local."""
+        if not self._ram or (step := operator.index(step)) <= self._latest:
+            return ask_orbax()
         base = self._going_back_to(step, overwrite=False)
         newest = max((own for own in self.steps if base is None or own <= base), default=None)
-        return self._is_urgent or (step != newest and self._ram.manager.is_due(step, newest))
+        if self._is_urgent or (step != newest and self._ram.manager.is_due(step, newest)):
+            return True
+        # Asked on one process alone, this policy of Orbax's would put that process out of step.
+        if jax.process_count() > 1 and self._orbax._is_continuous_checkpointing_enabled():
+            return step != newest
+        return ask_orbax()
 
     def _going_back_to(self, step: int, overwrite: bool) -> int | None:
         """If a save of `step` shows that the trainer has gone back, the last step that is valid."""
@@ -188,20 +237,120 @@ class RamTier:
         replaces = step >= self._latest if overwrite else self._latest < step < newest
         return step - 1 if replaces else None
 
-    def arrive(self, step: int, overwrite: bool = False) -> bool:
-        """Begins a save. Returns whether Orbax must take the step, whatever its policy says."""
-        if not self._ram or (step := operator.index(step)) < 0:
-            return False
+    def save(self, call: Save, to_orbax: Callable[[bool, bool], T]) -> T:
+        """`to_orbax` makes Orbax's own call, with `force` and `overwrite`.
+
+        Orbax checks the arguments and then asks its policy, which the adapter leaves to `route`.
+        """
+        if not (ram := self._ram) or operator.index(call.step) < 0:
+            return to_orbax(call.force, call.overwrite)
+        call.step = operator.index(call.step)
+        try:
+            self._arrive(call)
+            with call.ending:
+                self._thread.call = call
+                if saved := to_orbax(False, call.overwrite or call.step == self._unasked):
+                    self._tracker.began(call.step)
+                    self._is_urgent &= call.step < self._latest
+                return saved
+        except CheckpointError as error:
+            if ram.manager.is_verdict(error):
+                self._store_last_good(ram)
+            raise
+        finally:
+            self._thread.call = self._replacing = None
+            ram.manager.pin(ram.manager.pinned[-1:])  # Orbax writes one step at a time.
+
+    def _arrive(self, call: Save) -> None:
+        assert self._ram
+        step = call.step
         self.reached_preemption(step)
         self._die_if_overdue(step)
-        if (base := self._going_back_to(step, overwrite)) is not None:
-            self._ram.delete_after(max(base, NO_STEP))
-            self._is_stale = False
+        if (base := self._going_back_to(step, call.overwrite)) is not None:
+            with self._without_rescue():
+                self._ram.delete_after(max(base, NO_STEP))
+                self._is_stale = False
+        self._catch_up(self._ram)
         if step != self._loaded:  # The restored step is no sign of progress.
             barrier.progress(step)
         self._loaded = None
-        self._tracker.anchor()
-        return self._is_urgent and step > self._latest
+        self._tracker.settle()
+        writing = self._orbax._finalize_thread.get()
+        if not writing or not (writing.is_alive() or writing.exception):
+            self._ram.manager.pin([])
+
+    def route(self, ask_policy: Callable[[], bool]) -> bool:
+        """Within `save`, puts the step into RAM, and returns whether Orbax is to write it too."""
+        call, self._thread.call = getattr(self._thread, "call", None), None
+        if not call or not (ram := self._ram):
+            return ask_policy()
+        step, latest, newest = call.step, self._latest, max(self.steps, default=None)
+        is_urgent = self._is_urgent and step > latest and not call.force
+        is_due = call.force or is_urgent or ask_policy()
+        is_wanted = step > latest and step != newest and ram.manager.is_due(step, newest)
+        if not is_due:
+            call.is_held = is_wanted and ram.save(step, call.offered, self._tracker.anchor())
+            return False
+        if step > latest or (step == latest and (call.overwrite or step == self._unasked)):
+            is_passing = not is_wanted and newest is None
+            if step in ram.steps:
+                ram.delete_after(step - 1)
+            call.is_held = ram.save(step, call.offered, self._tracker.anchor(), True, is_passing)
+        call.ending.enter_context(self._without_rescue())
+        if step == self._latest and (call.overwrite or step == self._unasked):
+            self._replacing = step
+            self._vouch_without(step)
+        if step == self._unasked:  # Orbax's own class would not have this step, and would save it.
+            self._unasked = None
+            if any(info.step == step for info in self._orbax._checkpoints):
+                self._wait_for_orbax()
+                ocp.CheckpointManager.delete(self._orbax, step)
+        self._unasked = step if is_urgent else self._unasked
+        return True
+
+    @contextlib.contextmanager
+    def _without_rescue(self) -> Iterator[None]:
+        """Collective. Surrounds every change to Orbax's directory, or to which steps count."""
+        with self._rescue.paused() as written:
+            for held in written:
+                if held.step > self._latest:
+                    self._orbax._checkpoints.append(_retention.info_of(held))
+                self._tracker.began(held.step)
+                self._unasked = None if held.step in self._owed else held.step
+            yield
+
+    def _give_to_orbax(self, ram: HeldSteps, held: Held) -> None:
+        if not _retention.would_refuse(self._orbax, held):
+            self._wait_for_orbax()
+            if held.step < max(ram.steps):
+                self._tracker.vouch(held.step)
+            self._persist(*ram.trees_for_orbax(held, list(held.items)))
+            self._tracker.began(held.step)
+
+    def _catch_up(self, ram: HeldSteps) -> None:
+        """Writes the steps that Orbax did not finish. A save would free their slots."""
+        if self._owed:
+            with self._without_rescue(), _runtime.holding("pauses"):
+                for held in [held for held in self.steps.values() if held.step in self._owed]:
+                    self._give_to_orbax(ram, held)
+                    ram.restore(max(ram.steps), {})  # The next save goes on from the last restore.
+                self._owed = []
+
+    def _store_last_good(self, ram: HeldSteps) -> None:
+        """After a save has failed on every process. It never hides that failure."""
+        try:
+            ram.manager.meet("close", _PATIENCE)  # Another process may be leaving with the error.
+            self._store_newest(ram)
+        except Exception as error:
+            logging.error("The newest step may be in RAM only: %s", describe_error(error))
+
+    def _store_newest(self, ram: HeldSteps) -> None:
+        with self._without_rescue(), _runtime.holding("pauses"), _runtime.holding("rescues"):
+            self._wait_for_orbax()
+            self._catch_up(ram)
+            if steps := self.steps:
+                self._give_to_orbax(ram, steps[max(steps)])
+                self._unasked = max(steps)
 
     def _die_if_overdue(self, step: int) -> None:
         """A SIGTERM ends a lone process that has no handler. Muster only puts that off."""
@@ -211,22 +360,10 @@ class RamTier:
             self.close(None)
             signal.raise_signal(signal.SIGTERM)
 
-    def went_to_orbax(self, step: int) -> None:
-        if self._ram:
-            self._tracker.began(operator.index(step))
-            self._is_urgent &= step < self._latest
-
-    def save(self, step: int, offered: Callable[[], Offer]) -> bool:
-        """Takes a step if it is due and Orbax will not have it. Returns whether it did.
-
-        That is one which Orbax has skipped, or which its retention is about to delete at once.
-        """
-        if not (ram := self._ram) or (step := operator.index(step)) <= self._latest:
-            return False
-        newest = max(self.steps, default=None)
-        if step == newest or not ram.manager.is_due(step, newest):
-            return False
-        return ram.save(step, offered, self._tracker.anchor())
+    def before_load(self) -> None:
+        """A step whose save has failed must not pass for the latest."""
+        if (ram := self._ram) and ram.manager.wait_for_save() and ram.manager.has_verdict:
+            ram.forget_failed()
 
     def note_load(self, step: int) -> None:
         self._loaded = int(step)
@@ -242,7 +379,7 @@ class RamTier:
                 f"and lacks {absent}. Pass every item to every save, or load an earlier step."
             )
         others = [n for n, item in held.items.items() if not item.is_tree and n not in names]
-        if others and self._polled is None:
+        if others and not self._has_trained:
             _warn(
                 "Step %d has the items %s too, which this load leaves out. The step is in RAM, so "
                 "a trainer that looks for them in %s does not find them.",
@@ -259,42 +396,68 @@ class RamTier:
         message = "To load %s from step %d as asked, Orbax first writes it from RAM to %s."
         _warn(message, list(items), held.step, str(scratch))
         self._wait_for_orbax()
-        before = Glance.at(self._place) if jax.process_index() == 0 else None
         try:
             yield scratch, *self._ram.trees_for_orbax(held, items)
             barrier.wait("muster.checkpointing scratch", timeout=self._options.persistent.timeout)
         finally:
-            if before:
+            if jax.process_index() == 0:
                 scratch.rmtree(missing_ok=True)
-                before.reinstate(self._place)
 
-    def delete(self, step: int) -> None:
-        assert self._ram
-        self._ram.delete(step)
+    @contextlib.contextmanager
+    def deleting(self, step: Any, is_whole: bool = True) -> Iterator[bool]:
+        """Deletes a step that is in RAM. Gives whether it did, or else Orbax is to delete it."""
+        if not (ram := self._ram) or not is_whole or step == self._replacing:
+            yield False
+            return
+        with self._without_rescue():
+            if held := self.held(step):
+                ram.delete(held.step)
+            elif step == self._latest:
+                # The steps that it has superseded must not count again once it is gone.
+                for own in [own for own in ram.steps if own <= step]:
+                    ram.delete(own)
+                if self.steps:
+                    self._vouch_without(step)
+            yield held is not None
 
-    def before_orbax_deletes(self, step: int) -> None:
-        """Steps that Orbax's latest has superseded must not count again once it is gone."""
-        if self._ram and step == self._latest:
-            for own in [own for own in self._ram.steps if own <= step]:
-                self._ram.delete(own)
+    def forget_cancelled(self, step: int) -> None:
+        """Orbax has given up writing a step, at the user's wish. RAM must not bring it back."""
+        if (ram := self._ram) and step in {*ram.steps, *ram.manager.pinned}:
+            with self._without_rescue():
+                ram.delete(step)
+
+    def _vouch_without(self, step: int) -> None:
+        others = (info.step for info in self._orbax._checkpoints if info.step != step)
+        self._tracker.vouch(int(max(others, default=NO_STEP)))
 
     def wait(self, timeout: float = math.inf) -> None:
-        if ram := self._ram:
-            if not ram.manager.wait_for_save(timeout):
-                raise TimeoutError(f"The save to RAM has not ended within {timeout} s.")
-            ram.manager.check_for_errors()
+        if (ram := self._ram) and not ram.manager.wait_for_save(timeout):
+            raise TimeoutError(f"The save to RAM has not ended within {timeout} s.")
+        self.check_for_errors()
 
     def check_for_errors(self) -> None:
         if ram := self._ram:
+            if ram.manager.has_verdict:
+                ram.forget_failed()
             ram.manager.check_for_errors()
 
+    def tidy(self) -> None:
+        """Once Orbax has finished. It is local."""
+        if self._ram and self._has_trained:
+            self._tracker.settle()
+
+    @property
+    def must_store(self) -> bool:
+        """Whether even an exception makes the newest step persistent, and so waits for peers."""
+        ram = self._ram
+        return ram is not None and (ram.manager.is_signalled or ram.manager.has_verdict)
+
     def leave(self, error: BaseException | None) -> None:
-        """The end of a `with` block. Only after a SIGTERM does an exception wait for the peers."""
-        is_crash = error is not None and not _protocol.is_clean_exit(error)
-        if error and is_crash and self._ram and not self._ram.manager.is_signalled:
-            self._abandon(error)
-        else:
+        """The end of a `with` block."""
+        if error is None or _protocol.is_clean_exit(error) or self.must_store:
             self.close(error)
+        else:
+            self._abandon(error)
 
     def close(self, unwinding: BaseException | None) -> None:
         """Makes the newest step persistent. A failure never hides an error that is `unwinding`."""
@@ -303,36 +466,34 @@ class RamTier:
         is_clean = unwinding is None or _protocol.is_clean_exit(unwinding)
         try:
             ram.manager.meet("close", None if is_clean else _PATIENCE)
-            with _runtime.holding("pauses"), _runtime.holding("rescues"):
-                self._make_persistent(ram)
+            failure = ram.settle()
+            self._make_persistent(ram)
             self._release()
             ram.manager.close()
         except BaseException as error:
             self._abandon(error)
             if is_clean or not isinstance(error, Exception):
                 raise
-            logging.error("The newest step may be in RAM only: %s", describe_error(error))
+            return logging.error("The newest step may be in RAM only: %s", describe_error(error))
+        if failure and is_clean:
+            raise failure
 
     def _make_persistent(self, ram: HeldSteps) -> None:
-        self._wait_for_orbax()
-        if self._is_stale:  # It may yet count, if the directory is only unmounted.
+        self._store_newest(ram)
+        if self._is_stale:  # It counts again if the user puts Orbax's steps back.
             return
-        if ram.manager.has_failed:
-            ram.forget_failed()
         if steps := self.steps:
-            held = steps[max(steps)]
-            if not _trash.would_refuse(self._orbax, held):
-                self._persist(*ram.trees_for_orbax(held, list(held.items)))
-            if self.steps:
-                message = "The preservation policy does not keep step %d, so it is in RAM only."
-                return _warn(message, held.step)
+            message = "The preservation policy does not keep step %d, so it is in RAM only."
+            return _warn(message, max(steps))
         if ram.steps:  # Otherwise they would count again once the user deletes Orbax's latest.
             ram.delete_after(NO_STEP)
+        self._tracker.unmark()
 
     def _release(self) -> None:
         if (ram := self._ram) and self._local:
             self._ram = None
             del _open[self._local, self._place]
+            self._rescue.stop()
             ram.release()
 
     def _abandon(self, error: BaseException) -> None:
@@ -344,9 +505,19 @@ class RamTier:
         """Orbax lets a script open a directory again without closing it, but RAM has one user."""
         if (ram := self._ram) and os.getpid() == self._pid:
             _warn("%s was opened again. Only the new manager keeps steps in RAM.", self._place)
-            self._wait_for_orbax()
-            self._release()
+            with self._without_rescue():
+                self._wait_for_orbax()
+                self._release()
             ram.manager.close()
+
+
+def _check_persistent(options: _base.PersistentCheckpointOptions) -> None:
+    for name, default in vars(_base.PersistentCheckpointOptions()).items():
+        if name not in ("recreate", "timeout") and (found := getattr(options, name)) != default:
+            raise ValueError(
+                f"local_options has persistent.{name}={found!r}, but Orbax's own options govern "
+                "the persistent directory. Leave it out."
+            )
 
 
 def _warn(message: str, *values: Any) -> None:
@@ -368,4 +539,17 @@ def _finish_at_exit() -> None:
             logging.error(message, describe_error(error))
 
 
+def _on_crash(
+    kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
+) -> None:
+    """Comes before the hook that abandons every open manager, since that one uploads nothing."""
+    try:
+        for tier in [] if _runtime.is_interactive() else list(_open.values()):
+            if tier.must_store:
+                tier.close(error)
+    finally:
+        _previous_hook(kind, error, traceback)
+
+
+_previous_hook, sys.excepthook = sys.excepthook, _on_crash
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

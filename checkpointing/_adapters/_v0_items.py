@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -93,6 +94,45 @@ def replay(held: Held, name: str, trees: Mapping[str, Any], handler: Any) -> tup
     else:
         args = save_args(tree)
     return handler if type(handler) is kind else kind(), args
+
+
+class _TreeWriter(ocp.PyTreeCheckpointHandler):  # type: ignore[misc]
+    """Writes a tree under another handler's name, and runs nothing on a device."""
+
+    def __init__(self, name: str) -> None:
+        # By default the replicas share the work, and each cuts out its part on the device.
+        arrays = ocp.type_handlers.ArrayHandler(
+            use_replica_parallel=False, array_metadata_store=_orbax.ArrayMetadataStore()
+        )
+        others = (int, float, np.number, np.ndarray, str)
+        registry = ocp.type_handlers.create_type_handler_registry(
+            *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in others),
+            (jax.Array, arrays),
+        )
+        super().__init__(type_handler_registry=registry, enable_pinned_host_transfer=False)
+        self._name = name
+
+    def typestr(self) -> str:
+        return self._name
+
+
+def replay_in_background(
+    held: Held, trees: Mapping[str, Any], handler_of: Callable[[str], Any], metrics: str | None
+) -> dict[str, tuple[Any, Any]]:
+    """Like `replay`, for all items of either adapter. `metrics` names their handler, if any."""
+    items: dict[str, tuple[Any, Any]] = {}
+    for name, item in held.items.items():
+        kind = _OF_TREES.get(item.handler, _PYTREES)[0]
+        if item.is_tree and kind in _PYTREES:
+            casts = getattr(held.settings.get(name), "save_args", None)
+            args = ocp.args.PyTreeSave(trees[name], casts, custom_metadata=item.custom_metadata)
+            items[name] = _TreeWriter(item.handler), args
+        else:
+            items[name] = replay(held, name, trees, handler_of(name))
+    if metrics:
+        files = _Files({"metrics": json.dumps(held.metrics).encode()})
+        items["metrics"] = _Replayer(metrics, None), files
+    return items
 
 
 def reader(handler: Any, args: Any) -> Callable[[pathlib.Path], Any]:

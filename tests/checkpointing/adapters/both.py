@@ -5,9 +5,15 @@ import contextlib
 import grain
 import jax
 import orbax.checkpoint as ocp
+import pytest
 from orbax.checkpoint import v1
 
-from muster.checkpointing import LocalCheckpointOptions, orbax_v0, orbax_v1
+from muster.checkpointing import (
+    CheckpointManagerOptions,
+    LocalCheckpointOptions,
+    orbax_v0,
+    orbax_v1,
+)
 from tests.checkpointing import scenario as s
 
 
@@ -23,10 +29,14 @@ class Trainer:
 
     before_commit = None  # What Orbax's background thread calls before it commits a step.
 
-    def __init__(self, root, every=4, keep=None, plain=False, host=None, store="store", **local):
+    def __init__(
+        self, root, every=4, keep=None, plain=False, host=None, store="store", more=None, **local
+    ):
+        """`more` has the fields of Muster's `CheckpointManagerOptions`."""
         self.store = root / store
         self.ram = {"local_directory": s.host(root, host)}
-        self.ram["local_options"] = LocalCheckpointOptions(copies=jax.process_count(), **local)
+        local = LocalCheckpointOptions(copies=jax.process_count(), **local)
+        self.ram["local_options"] = CheckpointManagerOptions(local=local, **more) if more else local
         policies = {"save_decision_policy": ocp.checkpoint_managers.FixedIntervalPolicy(every)}
         policies["preservation_policy"] = keep or ocp.checkpoint_managers.LatestN(None)
         self.manager = self._open(policies, plain)
@@ -53,6 +63,7 @@ class V0(Trainer):
     def _open(self, policies, plain):
         options = ocp.CheckpointManagerOptions(
             **policies,
+            best_fn=lambda metrics: metrics["loss"],  # Without it, Orbax writes no metrics.
             async_options=ocp.AsyncOptions(post_finalization_callback=self.before_commit),
             # Some tests have both kinds save at once, and Orbax's barriers must not mix.
             multiprocessing_options=ocp.options.MultiprocessingOptions(
@@ -69,13 +80,16 @@ class V0(Trainer):
     def wait(self):
         self.manager.wait_until_finished()
 
-    def save(self, step, salt=0, **how):
+    def save(self, step, salt=0, state=None, **how):
         args = ocp.args.Composite(
-            state=ocp.args.StandardSave(s.state(step + salt)),
+            state=ocp.args.StandardSave(state or s.state(step + salt)),
             data=grain.checkpoint.CheckpointSave(iterator(step + salt)),
             note=ocp.args.JsonSave([step + salt, None]),
         )
         return self.manager.save(step, args=args, **how)
+
+    def notes(self, step):
+        return self.manager.metadata(step).custom_metadata, self.manager.metrics(step)
 
     def load(self, step):
         args = ocp.args.Composite(
@@ -104,10 +118,14 @@ class V1(Trainer):
     def wait(self):
         self.manager.wait()
 
-    def save(self, step, salt=0, **how):
-        items = {"state": s.state(step + salt), "data": iterator(step + salt)}
+    def save(self, step, salt=0, state=None, **how):
+        items = {"state": state or s.state(step + salt), "data": iterator(step + salt)}
         items["note"] = [step + salt, None]
         return self.manager.save_checkpointables_async(step, items, **how) is not None
+
+    def notes(self, step):
+        found = self.manager.checkpointables_metadata(step)
+        return found.custom_metadata, found.metrics
 
     def load(self, step):
         abstract = {"state": s.state(-1), "data": iterator(), "note": None}
@@ -115,6 +133,7 @@ class V1(Trainer):
 
 
 KINDS = {"v0": V0, "v1": V1}
+either = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
 @contextlib.contextmanager

@@ -198,7 +198,9 @@ def compare(seed, root, calls=16):
         best = theirs.best_step() if "best_fn" in options else ours.latest_step()
         assert ours.best_step() == best
     both("wait_until_finished")
-    assert contents(root / "adapter") == contents(root / "orbax")
+    found = contents(root / "adapter")
+    found.pop("muster-anchor", None)  # It must be gone after a close that leaves RAM empty.
+    assert found == contents(root / "orbax")
     if in_ram:  # Closing makes the newest step persistent, as a forced save would have.
         try:
             theirs.save(max(in_ram), **in_ram[max(in_ram)] | {"force": True})
@@ -209,7 +211,10 @@ def compare(seed, root, calls=16):
             assert contents(root / "adapter") == before
             return
     both("close")
-    assert contents(root / "adapter") == contents(root / "orbax")
+    found = contents(root / "adapter")
+    if in_ram and max(in_ram) > latest():
+        found.pop("muster-anchor", None)
+    assert found == contents(root / "orbax")
 
 
 if __name__ == "__main__":

@@ -9,13 +9,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 from muster import testing
-from muster.checkpointing import CheckpointError
+from muster.checkpointing import CheckpointError, PersistentCheckpointOptions
 from muster.checkpointing._protocol import _commit
 from tests.checkpointing import scenario as s
-from tests.checkpointing.adapters.both import KINDS, V0, V1, crashing
+from tests.checkpointing.adapters.both import V0, V1, crashing, either
 from tests.helpers import logs
-
-either = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
 def crash_after(kind, root, steps, **settings):
@@ -77,10 +75,38 @@ def test_deleted_steps_stay_deleted_and_superseded_ones_do_not_return(tmp_path, 
 def test_a_forced_save_of_a_step_in_ram_goes_to_orbax(tmp_path, kind):
     with kind(tmp_path) as trainer:
         trainer.train([1])
-        assert trainer.save(1, salt=100, force=True)
+        assert trainer.save(1, 100, force=True, custom_metadata={"a": 1}, metrics={"loss": 2})
         trainer.wait()
         assert trainer.steps() == s.stored_steps(tmp_path) == [1]
-        trainer.check(1, salt=100)
+    with kind(tmp_path, plain=True) as orbax:
+        orbax.check(1, salt=100)
+        assert orbax.notes(1) == ({"a": 1}, {"loss": 2})
+
+
+@either
+def test_a_look_at_an_old_step_abandons_nothing_if_the_run_then_goes_on(tmp_path, kind):
+    with crashing(kind(tmp_path, max_to_keep=4)) as trainer:
+        trainer.train(range(4, 8))
+        trainer.check(4, ask=4)
+        trainer.check(5, ask=5)
+        trainer.train([9])
+        assert trainer.steps() == [4, 5, 6, 7, 9]
+    with crashing(kind(tmp_path, max_to_keep=4)) as trainer:
+        trainer.check(7, ask=7)
+
+
+@either
+def test_deleting_orbaxs_latest_step_costs_no_later_one(tmp_path, kind):
+    with crashing(kind(tmp_path)) as trainer:
+        trainer.train([0, 4, 5])
+        trainer.wait()
+        trainer.manager.delete(4)
+    with crashing(kind(tmp_path)) as trainer:
+        assert trainer.steps() == [0, 5]
+        trainer.manager.delete(0)
+    with kind(tmp_path) as trainer:
+        trainer.check(5)
+    assert [path.name for path in trainer.store.iterdir()] == ["5"]
 
 
 def test_overwrite_replaces_a_step_in_ram(tmp_path):
@@ -99,6 +125,11 @@ def emptied(root):
     (root / "store").mkdir()
 
 
+def configured_again(root):
+    emptied(root)
+    (root / "store" / "config.json").write_text("{}")
+
+
 def trained_again(root):
     shutil.rmtree(root / "store")
     with V0(root, plain=True) as orbax:
@@ -109,6 +140,8 @@ def trained_again(root):
     ("steps", "change", "left"),
     [
         ([1, 2], emptied, []),
+        ([1, 2], configured_again, []),
+        ([4, 5], configured_again, []),
         ([1, 2], lambda root: shutil.rmtree(root / "store"), []),
         ([0, 4, 5], lambda root: shutil.rmtree(root / "store" / "4"), [0]),
         ([4, 5], trained_again, [4]),
@@ -130,12 +163,33 @@ def test_steps_in_ram_do_not_outlive_a_change_to_the_directory(tmp_path, steps, 
         trainer.check(steps[-1], salt=200)
 
 
-def test_an_unmounted_directory_costs_no_step_and_a_reload_sees_a_rollback(tmp_path):
+@either
+@pytest.mark.parametrize("steps", [[1, 2], [4, 5]])
+@pytest.mark.parametrize("mount", ["data", "data/store"])
+def test_a_restart_without_its_directory_raises_and_costs_no_step(tmp_path, kind, steps, mount):
+    crash_after(kind, tmp_path, steps, store="data/store")
+    (tmp_path / mount).rename(tmp_path / "data/away" if "/" in mount else tmp_path / "away")
+    for _ in range(2):  # The first start makes an empty directory.
+        with pytest.raises(CheckpointError, match=f"Step {steps[-1]} is in RAM, but .* no trace"):
+            kind(tmp_path, store="data/store")
+    shutil.rmtree(tmp_path / mount)
+    next(tmp_path.rglob("away")).rename(tmp_path / mount)
+    with crashing(kind(tmp_path, store="data/store")) as trainer:
+        trainer.check(steps[-1])
+
+
+def test_recreate_goes_on_from_ram_without_the_directory(tmp_path):
     crash_after(V0, tmp_path, [4, 5])
     (tmp_path / "store").rename(tmp_path / "away")
-    with V0(tmp_path) as trainer:
-        assert trainer.steps() == []
-    (tmp_path / "away").replace(tmp_path / "store")
+    with V0(tmp_path, more={"persistent": PersistentCheckpointOptions(recreate=True)}) as trainer:
+        trainer.check(5)
+    assert s.stored_steps(tmp_path) == [5]
+    with pytest.raises(ValueError, match=r"persistent\.max_to_keep=1, but Orbax's own options"):
+        V0(tmp_path, more={"persistent": PersistentCheckpointOptions(max_to_keep=1)})
+
+
+def test_a_reload_sees_a_rollback(tmp_path):
+    crash_after(V0, tmp_path, [4, 5])
     with V0(tmp_path) as trainer:
         trainer.manager.reload()
         assert trainer.steps() == [4, 5]
@@ -155,21 +209,59 @@ def test_two_experiments_take_turns_at_one_local_directory(tmp_path):
         assert unclosed.steps() == []
 
 
-def test_a_step_that_orbax_did_not_finish_is_made_up_for(tmp_path):
-    with crashing(V0(tmp_path)) as trainer:
-        trainer.train([0])
-        trainer.wait()
-        with mock.patch.object(trainer.manager, "is_saving_in_progress", return_value=True):
-            trainer.train([1, 4, 5])
-    (tmp_path / "store" / "4").rename(tmp_path / "store" / "4.orbax-checkpoint-tmp")
+def refuse():
+    raise OSError(errno.EIO, "the store is down")
+
+
+@either
+@pytest.mark.parametrize("later", [[], [5, 6, 7]])
+def test_a_step_that_orbax_failed_to_write_is_raised_and_written_by_a_restart(
+    tmp_path, kind, later
+):
+    with (
+        mock.patch.object(kind, "before_commit", staticmethod(refuse)),
+        pytest.raises(OSError, match="the store is down"),
+        kind(tmp_path, max_to_keep=1) as trainer,
+    ):
+        trainer.train([3, 4, *later])
+    assert s.stored_steps(tmp_path) == []
+    with crashing(kind(tmp_path, max_to_keep=1)) as trainer:
+        trainer.check(max([4, *later]))
+        trainer.train([9])
+    assert s.stored_steps(tmp_path) == [4]
+    with kind(tmp_path) as trainer:
+        trainer.check(9)
+        trainer.check(4, ask=4)
+
+
+def test_a_due_step_that_ram_has_lost_too_is_made_up_for(tmp_path):
+    with (
+        mock.patch.object(V0, "before_commit", staticmethod(refuse)),
+        pytest.raises(OSError, match="the store is down"),
+        V0(tmp_path) as trainer,
+    ):
+        trainer.train([4, 5])
+    testing.damage_file(s.host(tmp_path), step=4)
     with logs() as said, crashing(V0(tmp_path)) as trainer:
         trainer.check(5)
         trainer.train([6, 7])
-    assert "did not finish step 4" in said[0] and s.stored_steps(tmp_path) == [0, 6]
+    assert any("did not finish step 4" in line for line in said)
+    assert s.stored_steps(tmp_path) == [6]
+
+
+def test_a_cancelled_step_does_not_return_from_ram(tmp_path):
+    with crashing(V1(tmp_path)) as trainer:
+        trainer.train([3, 4])
+        trainer.manager.cancel(4)
+        assert 4 not in trainer.steps()
+    with V1(tmp_path) as trainer:
+        assert 4 not in trainer.steps()
 
 
 def test_a_damaged_step_is_passed_over_with_all_its_items(tmp_path):
-    crash_after(V1, tmp_path, [4, 5, 6])
+    with V1(tmp_path) as trainer:
+        trainer.train([4])
+    crash_after(V1, tmp_path, [5, 6])
     for step in (6, 5):
         testing.damage_file(s.host(tmp_path), step=step)
         with logs() as said, crashing(V1(tmp_path)) as trainer:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,20 @@ from orbax.checkpoint import v1
 
 from muster.checkpointing import LocalCheckpointOptions, orbax_v0, orbax_v1
 from tests.checkpointing import scenario as s
+from tests.checkpointing.adapters.both import crashing, either
 from tests.checkpointing.adapters.differential import contents
 from tests.helpers import logs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Pool:
+    """A node without leaves, as a layer without weights is."""
+
+    size: int = dataclasses.field(default=2, metadata={"static": True})
+
 
 NEVER = ocp.checkpoint_managers.SpecificStepsPolicy([])
 ROWS = s.state(1)["rows"]
@@ -28,7 +39,7 @@ TREE = {
     "numbers": (7, 0.5),
     "count": jnp.array(3, np.int32),
     "key": jax.random.key(1),
-    "empty": [(), {}, None, optax.EmptyState()],
+    "empty": [(), {}, None, optax.EmptyState(), Pool(), {"only": Pool()}],
     "by_number": {1: 2},
 }
 
@@ -70,7 +81,7 @@ def assert_alike(load, orbax, adapter, is_usual):
         s.assert_same(outcome(lambda: load(adapter)), expected)
     assert is_usual != any("first writes it from RAM" in line for line in said)
     assert not (is_usual and isinstance(expected, str))
-    assert not list(adapter.directory.iterdir())
+    assert [path.name for path in adapter.directory.iterdir()] == ["muster-anchor"]
 
 
 def test_v0_restores(tmp_path):
@@ -240,3 +251,27 @@ def test_a_reader_leaves_ram_alone_and_bad_options_are_named(tmp_path):
     with pytest.raises(TypeError, match=r"local_options must be a .*LocalCheckpointOptions"):
         orbax_v1.Checkpointer(tmp_path / "store", local_directory=tmp_path, local_options={})
     assert not list(tmp_path.iterdir())
+
+
+@either
+def test_a_restart_that_only_closes_writes_nodes_without_leaves(tmp_path, kind):
+    state = {"pool": Pool(), "layers": (Pool(), ROWS, Pool())}
+    with crashing(kind(tmp_path)) as trainer:
+        assert trainer.save(1, state=state)
+    kind(tmp_path).manager.close()
+    with ocp.StandardCheckpointer() as orbax:
+        s.assert_same(orbax.restore(tmp_path / "store/1/state", state), state)
+
+
+@either
+@pytest.mark.parametrize("is_left_over", [False, True])
+def test_no_other_user_can_read_the_items(tmp_path, kind, is_left_over):
+    items = s.host(tmp_path) / "muster-items"
+    for folder in (items.parent, *[items] * is_left_over):
+        folder.mkdir()
+        folder.chmod(0o755)
+    with kind(tmp_path) as trainer:
+        for step in (1, 2):
+            trainer.train([step])
+            assert list(items.rglob("*.json")) and items.stat().st_mode & 0o077 == 0
+            shutil.rmtree(items)  # As a clean-up of /dev/shm may.

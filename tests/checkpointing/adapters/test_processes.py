@@ -7,13 +7,16 @@ import sys
 import time
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from orbax.checkpoint import v1
 
 from muster import barrier, testing
+from muster.checkpointing import orbax_v0
 from tests.checkpointing import scenario as s
 from tests.checkpointing.adapters.both import KINDS, V0, V1, Trainer, crashing, iterator
-from tests.helpers import ROOT, command, logs, run_to_the_end, write_script
+from tests.helpers import ROOT, command, logs, run_to_the_end, unsupervised, until, write_script
 
 
 def train_until_killed(root):
@@ -34,9 +37,10 @@ def go_on(root):
             trainer.wait()
             trainer.check(9, ask=9)
             trainer.train([10], salt=100)
-            assert trainer.steps() == [resumed[-1] + 1, 9, 10]  # The first stands in for step 4.
+            assert trainer.steps() == [4, 9, 10]
         with kind(root / name, plain=True) as orbax:
             orbax.check(10, salt=100)
+            orbax.check(4, ask=4)
     return resumed
 
 
@@ -127,6 +131,74 @@ def test_a_preemption_and_then_an_exit_without_close_make_the_newest_step_persis
     with ocp.StandardCheckpointer() as orbax:
         state = orbax.restore(tmp_path / f"v1/store/{step + 1}/state", s.state(0))
     s.assert_same(state, s.state(step + 1))
+
+
+def test_a_sigterm_during_a_hang_stores_the_newest_step_and_the_job_can_still_go_on(tmp_path):
+    source = """
+    import numpy as np
+    from jax.experimental import multihost_utils
+    from orbax.checkpoint import v1
+    from muster.checkpointing import orbax_v1
+    from tests.helpers import until
+    trainers = [V0(root / "v0", every=10**6), V1(root / "v1", every=10**6)]
+    me = jax.process_index()
+    usual = orbax_v1.Checkpointer(root / "usual", local_directory=root / f"usual-{me}")
+    wide = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P())
+    wide = jax.make_array_from_callback((4, 2), wide, lambda _: np.ones((4, 2), np.float32))
+    for step in range(1, 5000):
+        for trainer in trainers:
+            assert trainer.save(step, metrics={"loss": step}, custom_metadata={"at": step})
+        if step <= 5:
+            usual.save_async(step, {"at": step, "wide": wide})
+        if step == 3 and me == 0:  # Getters are local.
+            assert all(m.should_save(4) for m in (usual, *(t.manager for t in trainers)))
+        if step == 5:
+            if me == 1:
+                (root / "stuck").touch()
+                until((root / "go").exists)
+            multihost_utils.sync_global_devices("process 0 hangs in a collective")
+            assert trainers[1].save(5, salt=100, force=True)
+        if trainers[0].manager.reached_preemption(step):
+            break
+    print("stopped at", step)
+    """
+    stores = [tmp_path / "v0/store", tmp_path / "v1/store", tmp_path / "usual"]
+    with unsupervised(write_script(tmp_path, PRELUDE + source), 2, tmp_path) as children:
+        until(lambda: (tmp_path / "stuck").exists() or children[1].poll())
+        children[0].terminate()
+        until(lambda: all((store / "5").exists() for store in stores), 25)
+        for name, kind in KINDS.items():
+            with kind(tmp_path / name, plain=True) as orbax, ocp.StandardCheckpointer() as reader:
+                assert orbax.steps() == [5] and orbax.notes(5) == ({"at": 5}, {"loss": 5})
+                s.assert_same(reader.restore(orbax.store / "5/state", s.state(0)), s.state(5))
+                assert "51" in (orbax.store / "5/data/process_1-of-2.json").read_text()
+        target = {"at": 0, "wide": np.zeros((4, 2), np.float32)}
+        s.assert_same(v1.load(stores[2] / "5", target), {"at": 5, "wide": target["wide"] + 1})
+        (tmp_path / "go").touch()
+        statuses, outputs = [c.wait(60) for c in children], [c.log.read_text() for c in children]
+    assert statuses == [0, 0], outputs
+    (step,) = {int(output.partition("stopped at ")[2].split()[0]) for output in outputs}
+    assert s.stored_steps(tmp_path / "v0") == s.stored_steps(tmp_path / "v1") == sorted({5, step})
+    with ocp.StandardCheckpointer() as reader:
+        s.assert_same(reader.restore(stores[1] / "5/state", s.state(0)), s.state(105))
+
+
+def test_a_synchronous_save_survives_a_kill_as_soon_as_it_returns(tmp_path):
+    source = """
+    import numpy as np, orbax.checkpoint as ocp
+    from muster.checkpointing import orbax_v0
+    never = ocp.checkpoint_managers.SpecificStepsPolicy([])
+    options = ocp.CheckpointManagerOptions(
+        save_decision_policy=never, enable_async_checkpointing=False
+    )
+    manager = orbax_v0.CheckpointManager(root / "store", options=options, local_directory=root / "l")
+    assert manager.save(1, args=ocp.args.StandardSave({"w": np.ones(1 << 22)}))
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    result = command(sys.executable, write_script(tmp_path, PRELUDE + source), tmp_path)
+    assert result.returncode == -signal.SIGKILL, result.stderr
+    with orbax_v0.CheckpointManager(tmp_path / "store", local_directory=tmp_path / "l") as manager:
+        assert manager.restore(1)["w"].sum() == 1 << 22
 
 
 def test_a_sigterm_still_ends_a_lone_process_but_a_step_later(tmp_path):

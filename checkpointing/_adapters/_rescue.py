@@ -1,0 +1,176 @@
+"""Gives Orbax's directory the newest step after a SIGTERM, whatever the trainer's thread is doing.
+
+Orbax's manager cannot do that from a thread. It waits for its peers with device collectives, and
+numbers its calls in a way that the trainer's own calls rely on. So this drives Orbax's handlers
+itself, and votes between the stages.
+"""
+
+import contextlib
+import dataclasses
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import orbax.checkpoint as ocp
+from absl import logging
+
+from muster import barrier
+from muster.barrier import _internal as _barrier
+from muster.checkpointing._adapters import _orbax
+from muster.checkpointing._adapters._anchor import Tracker
+from muster.checkpointing._adapters._held import Held
+from muster.checkpointing._adapters._steps import HeldSteps
+from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions
+from muster.checkpointing._model import Entry
+from muster.runtime import _internal as _runtime
+
+# Both in seconds.
+_POLL = 0.5
+_PATIENCE = 3.0  # What the loop gets to reach the agreed step.
+
+# Gives a handler and its args for each item of a step, which write it without using a device.
+Replay = Callable[[Held, dict[str, Any]], Mapping[str, tuple[Any, Any]]]
+
+
+class Lacking(NamedTuple):
+    """The steps in RAM that Orbax's directory lacks."""
+
+    steps: list[Held]
+    owed: list[int]  # Those that must get there, even if they are not the newest.
+
+
+class Rescue:
+    """It writes only while no process is `paused`, and so all learn of a step at the same pause."""
+
+    def __init__(
+        self,
+        orbax: Any,
+        ram: HeldSteps,
+        tracker: Tracker,
+        options: CheckpointManagerOptions,
+        replay: Replay,
+        lacking: Callable[[], Lacking | None],
+    ) -> None:
+        """`lacking` gives None once the loop has dealt with the SIGTERM itself."""
+        self._orbax, self._ram, self._tracker, self._replay = orbax, ram, tracker, replay
+        self._lacking, self._timeout = lacking, options.timeout + options.persistent.timeout
+        self._name = barrier.unique_name("muster.checkpointing rescue")
+        self._scope = (*_barrier.current_scope.get(), self._name)
+        self._lock, self._pauses, self._attempts = threading.RLock(), 0, 0
+        self.written: list[Held] = []  # Since the last pause.
+        self._has_begun = False
+        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
+        _barrier.start_thread(self._run, "rescue")
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[list[Held]]:
+        """Waits for a rescue that is running, and gives the steps written since the last pause."""
+        with self._lock:
+            written, self.written, self._pauses = self.written, [], self._pauses + 1
+            yield written
+
+    def stop(self) -> None:
+        self._stop.put(None)
+        if self._has_begun:
+            _barrier.abandon_scope(self._scope, None)
+
+    def _sleep(self, seconds: float) -> bool:
+        """False if it is to stop."""
+        try:
+            self._stop.get(timeout=seconds)
+        except queue.Empty:
+            return True
+        return False
+
+    def _run(self) -> None:
+        while not self._ram.manager.is_signalled:
+            if not self._sleep(_POLL):
+                return
+        self._has_begun = True
+        # A barrier fails once a peer has closed its manager or died. Neither leaves work to do.
+        with _barrier.scope_at(self._scope), contextlib.suppress(barrier.BarrierError):
+            while self._sleep(_PATIENCE) and self._round():
+                pass
+
+    def _vote(self, ballot: Any) -> list[tuple[int, Any]]:
+        return _barrier.vote(ballot, "rescue", self._timeout)
+
+    def _round(self) -> bool:
+        """Returns whether to go on."""
+        self._vote(None)  # The lock must not be held while a peer is still asleep.
+        if not self._lock.acquire(blocking=False):
+            self._vote({"pauses": None})
+            return True
+        try:
+            committed = self._ram.manager.committed()
+            if (lacking := self._lacking()) is None:
+                ballots = self._vote({"pauses": self._pauses})
+                return len(ballots) > 1
+            done = max((held.step for held in self.written), default=-1)
+            own = {h.step: h for h in lacking.steps if h.step in committed and h.step > done}
+            saves = sorted((step, committed[step].save.id) for step in own)
+            ballots = self._vote({"pauses": self._pauses, "saves": saves})
+            if all(ballot["pauses"] == self._pauses for _, ballot in ballots):
+                shared = [
+                    s for s in saves if all(list(s) in b.get("saves", ()) for _, b in ballots)
+                ]
+                for step in (s for s, _ in shared if s in lacking.owed or s == shared[-1][0]):
+                    self._store(own[step], committed[step])
+            return True
+        except CheckpointError as error:
+            logging.error("%s. Trying again.", str(error).rstrip("."))
+            return True
+        finally:
+            self._lock.release()
+
+    @_runtime.holding("rescues")
+    def _store(self, held: Held, entry: Entry) -> None:
+        self._attempts, started = self._attempts + 1, time.time()
+        orbax, problem = self._orbax, f"Cannot make step {held.step} persistent after a SIGTERM"
+        with self._together(problem):
+            held, trees = self._ram.trees_for_orbax(held, list(held.items), entry)
+            writer, args = self._writer(self._replay(held, trees))
+            path = orbax._get_write_step_directory(held.step, orbax.directory)
+            temporary = writer.get_temporary_path(path)
+            if is_first := jax.process_index() == 0:
+                self._tracker.vouch(held.step)
+                _orbax.run_sync(temporary.create())
+        with self._together(problem), _orbax.signals_namespace("muster"):
+            writer.handler.save(temporary.get(), args=args)
+        with self._together(problem):
+            if is_first:
+                writer._save_step_metadata(temporary.get(), held.custom_metadata)
+                writer.handler.finalize(temporary.get())
+                _orbax.run_sync(_orbax.commit(temporary, checkpoint_start_time=started))
+        self.written = [*self.written, held]
+
+    @contextlib.contextmanager
+    def _together(self, problem: str) -> Iterator[None]:
+        cause = None
+        try:
+            yield
+        except Exception as error:
+            cause = _runtime.describe_error(error)
+        for process, text in self._vote(cause):
+            raise CheckpointError(f"{problem}: on process {process}, {text}")
+
+    def _writer(self, items: Mapping[str, tuple[Any, Any]]) -> tuple[Any, Any]:
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for name, (handler, args) in items.items():
+            registry.add(name, type(args), handler)
+        # Once the processes are named, Orbax waits for them at the coordinator, not on devices.
+        processes = ocp.options.MultiprocessingOptions(
+            active_processes=set(range(jax.process_count())),
+            barrier_sync_key_prefix=f"{_barrier.digest(self._scope)}-{self._attempts}",
+        )
+        options = dataclasses.replace(
+            self._orbax._options,
+            multiprocessing_options=processes,
+            enable_async_checkpointing=False,
+            async_options=None,
+        )
+        writer = self._orbax._configure_checkpointer_from_handler_registry(registry, options)
+        return writer, ocp.args.Composite(**{name: args for name, (_, args) in items.items()})
