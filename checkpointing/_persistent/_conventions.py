@@ -1,6 +1,7 @@
 """How a directory's steps are laid out, so that the script which began it can read new ones."""
 
 import contextlib
+import posixpath
 from collections.abc import Sequence
 
 from muster.checkpointing import _model
@@ -37,8 +38,8 @@ def items_in(store: Store, steps: Sequence[Step]) -> list[str]:
 def digits_in(steps: Sequence[Step]) -> int:
     """To how many digits the steps' names are padded with zeros, or 0."""
     for step in _newest_first(steps):
-        prefix, _ = _steps.split_name(step.name) or ("", 0)
-        if len(digits := step.name.removeprefix(prefix)) > len(str(step.number)):
+        prefix, _ = _steps.split_name(name := posixpath.basename(step.name)) or ("", 0)
+        if len(digits := name.removeprefix(prefix)) > len(str(step.number)):
             return len(digits)
     return 0
 

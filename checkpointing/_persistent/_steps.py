@@ -154,7 +154,7 @@ def files_with_metrics(store: Store, step: Step, save: SaveInfo) -> dict[str, by
     """The files of a step that change when it gets the metrics of `save`. Muster's own is last."""
     with _base.parsing(store.url(f"{step.name}/{STEP_METADATA}")):
         about = json.loads(store.read(f"{step.name}/{STEP_METADATA}") or "{}")
-        news = step_metadata([], None, save.metrics)
+        news = step_metadata({}, None, save.metrics)
         about["metrics"] = news["metrics"]
         if save.metrics and isinstance(handlers := about.get("item_handlers"), dict):
             handlers[METRICS_ITEM] = news["item_handlers"][METRICS_ITEM]
