@@ -1,12 +1,9 @@
 """Ties the one `Member` of this process to its start, its crash and its exit."""
 
-import atexit
 import contextlib
 import os
-import sys
 import threading
 import time
-import types
 
 import jax
 
@@ -21,7 +18,6 @@ _lock = threading.Lock()
 _member: Member | None = None
 _exiting = threading.Event()
 _pid = os.getpid()
-_previous_hook = sys.excepthook
 
 
 def member() -> Member:
@@ -61,18 +57,16 @@ def _join_early() -> None:
             return
 
 
-def _on_crash(
-    kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
-) -> None:
-    _previous_hook(kind, error, traceback)
-    if not _runtime.is_interactive() and _can_join():
+@_runtime.on("crash printed", "barriers")
+def _on_crash(error: BaseException) -> None:
+    if _can_join():
         with contextlib.suppress(_runtime.ServiceError):
             if presence := member().presence:
                 presence.depart((), error)
 
 
+@_runtime.on("exit", "barriers")
 def _on_exit() -> None:
-    """Runs before JAX's own handler, which shuts the distributed system down."""
     _exiting.set()
     _starter.join(_EXIT_PATIENCE)
     if not _can_join():
@@ -100,6 +94,4 @@ def _linger(leaving: Member, until_signed: bool) -> None:
         time.sleep(0.01)
 
 
-sys.excepthook = _on_crash
-atexit.register(_on_exit)
 _starter = _threads.start_thread(_join_early, "start")

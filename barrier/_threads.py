@@ -7,6 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 
+from muster.runtime import _internal as _runtime
+
 _MOST_IDLE = 4
 _LANES = 16
 
@@ -73,6 +75,15 @@ def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
         if len(_idle) >= _MOST_IDLE:
             return
         _idle.append(inbox)
+
+
+@_runtime.on("forked", "threads")
+def _forget_threads() -> None:
+    """A child has none of them, so a task that it gave to one would never run."""
+    global _users_lock
+    _users_lock = threading.Lock()
+    _idle.clear()
+    callbacks.clear()
 
 
 def note_use(thread: threading.Thread) -> None:

@@ -1,7 +1,6 @@
 """Catches the hangs that are not at a barrier. The process's monitor keeps the time."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -61,5 +60,5 @@ def _publish() -> None:
     pulse.end_after = next((max(timeout, innermost) for timeout, ends in limits if ends), 0)
 
 
-os.register_at_fork(after_in_child=_blocks.clear)
+_runtime.on("forked", "watchdog")(_blocks.clear)
 _runtime.start_monitor_for_launcher()

@@ -193,7 +193,7 @@ class CheckpointManager:
 
     def check_for_errors(self) -> None:
         """Raises `CheckpointError` if the last local save or the last upload has failed."""
-        if error := self._saver.error or self._saver.uploads.error:
+        if error := self._saver.error or self._saver.uploads.report():
             raise error
 
     def save_stats(self) -> list[SaveStats]:
@@ -226,7 +226,7 @@ class CheckpointManager:
 
         After a SIGTERM, though, an exception first gets the newest committed step to the store.
         """
-        if error is None or _protocol.is_clean_exit(error):
+        if error is None or _runtime.is_clean_exit(error):
             self.close()
         else:
             self._session.abandon(error)

@@ -22,11 +22,20 @@ from muster.runtime._jax import (
     single_device_sharding,
     skip_teardown,
 )
+from muster.runtime._lifecycle import (
+    SigtermCatcher,
+    cover_worker,
+    fail_at_exit,
+    is_clean_exit,
+    is_interactive,
+    on,
+    run_after_success,
+    uncaught_error,
+)
 from muster.runtime._monitor import describe_stack
 from muster.runtime._monitored import (
     hold,
     holding,
-    is_interactive,
     note_error,
     pulse,
     restoring,

@@ -1,12 +1,8 @@
 """A process's own side of its monitor: starting it, telling it what happens, and obeying it."""
 
-import atexit
 import contextlib
-import ctypes
 import faulthandler
 import json
-import logging
-import multiprocessing.util
 import os
 import pathlib
 import secrets
@@ -21,7 +17,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from muster.runtime import _jax, _monitor, _rendezvous, _spare
+from muster.runtime import _jax, _lifecycle, _monitor, _rendezvous, _spare
+from muster.runtime._lifecycle import is_interactive
 from muster.runtime._text import describe_error
 
 _KEY = "muster/monitor"
@@ -48,13 +45,7 @@ pulse = _monitor.Pulse.of(_page)
 _lock = threading.RLock()
 _link: "_Link | None" = None
 _parents_service: _jax.Coordinator | None = None
-_libc = ctypes.CDLL(None)
 _holds: dict[str, set[object]] = {"pauses": set(), "rescues": set()}
-
-
-def is_interactive() -> bool:
-    """Whether the process lives on at a prompt after an uncaught exception."""
-    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
 
 
 class _Link:
@@ -65,7 +56,6 @@ class _Link:
         self._seen: tuple[int, float] = (0, 0.0)  # The last error that a manager saw, and when.
         self._crashed = self._finished = False
         self._outermost = [None, *_main_frames()][-1]
-        self._sigterm: Any = None  # The handler that is set aside while the job is incomplete.
         self._socket, theirs = socket.socketpair()
         stacks = _monitor.memory_file()
         faulthandler.register(_monitor.STACK_SIGNAL, stacks, all_threads=False)
@@ -98,8 +88,9 @@ class _Link:
             if news.poll(_POLL * 1000) and not self._socket.recv(4096):
                 return
             if pulse.exit_status:
-                _exit(pulse.exit_status)
-            self._let_sigterm_end(pulse.incomplete)
+                _lifecycle.exit_now(pulse.exit_status)
+            # A job that lacks a process cannot agree on a step to stop at.
+            _lifecycle.let_sigterm_end(bool(pulse.incomplete))
             if _lock.acquire(blocking=False):
                 try:
                     self.follow_job(0)
@@ -158,18 +149,8 @@ class _Link:
         if error and not self._crashed and not is_interactive() and not _is_debugging():
             self._crashed = True
             if self._joined and self.fails_fast:
-                # No thread runs in a finalising interpreter. SIGHUP is 1, so this is `_exit(1)`.
-                _libc.signal(signal.SIGHUP, _libc._exit)
+                _lifecycle.let_sighup_end()
             self.note_error(error, uncaught=True)
-
-    def _let_sigterm_end(self, incomplete: bool) -> None:
-        """A job that lacks a process cannot agree on a step to stop at, so SIGTERM just ends it."""
-        if incomplete and not self._sigterm:
-            self._sigterm = ctypes.create_string_buffer(256)  # Holds a `sigaction`.
-            _libc.sigaction(signal.SIGTERM, ctypes.create_string_buffer(256), self._sigterm)
-        elif self._sigterm and not incomplete:
-            _libc.sigaction(signal.SIGTERM, self._sigterm, None)
-            self._sigterm = None
 
     def finish(self, error: BaseException | None) -> None:
         with _lock:
@@ -191,22 +172,13 @@ def _is_debugging() -> bool:
     return any(frame.f_globals.get("__name__") == "pdb" for frame in _main_frames())
 
 
-def _exit(status: int) -> None:
-    with contextlib.suppress(Exception):
-        sys.stdout.flush()
-        sys.stderr.flush()
-        logging.shutdown()
-    os._exit(status)
-
-
 def start_monitor() -> None:
     """Starts this process's monitor, unless it has one."""
     global _link
     with _lock:
         if not _link:
             _link = _Link()
-            if multiprocessing.parent_process():  # Its children may run no exit handlers.
-                multiprocessing.util.Finalize(None, _on_exit, exitpriority=-1)
+            _lifecycle.cover_worker(os.getpid())
 
 
 def start_monitor_for_launcher() -> None:
@@ -270,13 +242,13 @@ def restoring() -> Iterator[Callable[[int], None]]:
         pulse.restored = time.monotonic()
 
 
-@atexit.register
+@_lifecycle.on("exit", "monitor")
 def _on_exit() -> None:
-    """Runs after Muster's other handlers, and before JAX's waits for the other processes."""
     if _link:
         _link.finish(sys.exception())
 
 
+@_lifecycle.on("forked", "monitor")
 def _in_child() -> None:
     """A forked child is a process of its own, with no part in its parent's job."""
     global _launcher, _link, _lock, _page, _parents_service
@@ -285,6 +257,3 @@ def _in_child() -> None:
     pulse.move_to(_page)
     for holders in _holds.values():
         holders.clear()
-
-
-os.register_at_fork(after_in_child=_in_child)

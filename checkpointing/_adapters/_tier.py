@@ -19,7 +19,7 @@ from absl import logging
 from etils import epath
 
 from muster import barrier
-from muster.checkpointing import _base, _local, _protocol
+from muster.checkpointing import _base, _local
 from muster.checkpointing._adapters import _anchor, _retention
 from muster.checkpointing._adapters._anchor import NO_STEP, Tracker
 from muster.checkpointing._adapters._held import Held, Offer
@@ -454,7 +454,7 @@ class RamTier:
 
     def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""
-        if error is None or _protocol.is_clean_exit(error) or self.must_store:
+        if error is None or _runtime.is_clean_exit(error) or self.must_store:
             self.close(error)
         else:
             self._abandon(error)
@@ -463,7 +463,7 @@ class RamTier:
         """Makes the newest step persistent. A failure never hides an error that is `unwinding`."""
         if not (ram := self._ram) or os.getpid() != self._pid:
             return
-        is_clean = unwinding is None or _protocol.is_clean_exit(unwinding)
+        is_clean = unwinding is None or _runtime.is_clean_exit(unwinding)
         try:
             ram.manager.meet("close", None if is_clean else _PATIENCE)
             failure = ram.settle()

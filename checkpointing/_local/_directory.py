@@ -14,6 +14,7 @@ import msgspec
 from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._local import _files
 from muster.checkpointing._model import Timeline
+from muster.runtime import _internal as _runtime
 
 LIVE = "muster-live"
 TIMELINE = "timeline.json"
@@ -175,5 +176,10 @@ class Lease:
 
 
 _leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-# A forked data loader shares the lock. If it outlived a killed job, it would refuse the next one.
-os.register_at_fork(after_in_child=lambda: [lease.drop() for lease in _leases])  # type: ignore[func-returns-value]
+
+
+@_runtime.on("forked", "leases")
+def _drop_leases() -> None:
+    """A data loader that outlived a killed job would hold the lock, and refuse the next job."""
+    for lease in _leases:
+        lease.drop()

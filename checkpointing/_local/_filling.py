@@ -2,7 +2,7 @@
 
 import ctypes
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,16 @@ from muster.checkpointing._local._files import DataFile
 from muster.checkpointing._local._manifest import Extent, Kind
 from muster.checkpointing._local._slot import Slot
 from muster.checkpointing._local._tier import LocalTier
-from muster.checkpointing._model import ABSENT, NOTHING, PATIENCE, Description, Homes, Stock
+from muster.checkpointing._model import (
+    ABSENT,
+    NOTHING,
+    PATIENCE,
+    Description,
+    Homes,
+    Ints,
+    Spans,
+    Stock,
+)
 
 _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
@@ -44,36 +53,52 @@ class Filling:
             old.slots[(old.offsets + homes.padded > size) & (old.slots == number)] = ABSENT
         self.stock = old.carried_to(homes)
         self._breaks = {number: file.breaks for number, file in self._files.items()}
+        self._overflow: dict[int, Spans] = {}  # By slot, what it has claimed beyond the homes.
         self.allocated = False  # Whether it has had to wait for fresh memory.
         self.found_damage = False
 
     def claim(self, numbers: Sequence[int]) -> None:
         """Gives some pieces a place to be written to. Only one thread may call it at a time."""
-        homes, stock, left = self.homes, self.stock, np.array(numbers, np.int64)
+        homes, left = self.homes, np.array(numbers, np.int64)
         if not len(left):
             return
         usage = self._tier.usage(self._slot.family, without=self._slot)
-        for slot in self._slots():
-            taken, file = usage.get((slot.number, self._kind), NOTHING), slot.files[self._kind]
+        usable: list[tuple[Slot, Spans]] = []
+        for slot in self._slots(needs_more=lambda: not usable):
+            file = slot.files[self._kind]
+            taken = usage.get((slot.number, self._kind), NOTHING)
+            taken |= self._overflow.get(slot.number, NOTHING)
             if (taken and file.has_vanished) or self._is_left_to_reader(file):
                 continue
+            usable.append((slot, taken))
             is_taken = taken.overlaps(homes.offsets[left], homes.stops[left])
             if len(chosen := left[~is_taken]):
-                file.reserve(max(homes.size, taken.end))
-                if not file.backed.covers(homes.offsets[chosen], homes.stops[chosen]).all():
-                    self.allocated = True
-                    file.back(homes.spans(chosen))
-                self._files[slot.number] = file
-                self._breaks.setdefault(slot.number, file.breaks)
-                stock.slots[chosen], stock.offsets[chosen] = slot.number, homes.offsets[chosen]
-                stock.fresh[chosen] = True
+                self._place(slot, chosen, homes.offsets[chosen], taken)
             if not len(left := left[is_taken]):
                 return
+        # The layout has shifted, and kept saves have other pieces at these homes in every file.
+        slot, taken = usable[0]
+        offsets = (taken | Spans([0], [homes.size])).gaps_for(homes.padded[left])
+        spans = self._place(slot, left, offsets, taken)
+        self._overflow[slot.number] = self._overflow.get(slot.number, NOTHING) | spans
 
-    def _slots(self) -> Iterator[Slot]:
+    def _place(self, slot: Slot, numbers: Ints, offsets: Ints, taken: Spans) -> Spans:
+        file, stock = slot.files[self._kind], self.stock
+        spans = Spans(offsets, offsets + self.homes.padded[numbers])
+        file.reserve(max(self.homes.size, taken.end, spans.end))
+        if not file.backed.covers(spans.starts, spans.stops).all():
+            self.allocated = True
+            file.back(spans)
+        self._files[slot.number] = file
+        self._breaks.setdefault(slot.number, file.breaks)
+        stock.slots[numbers], stock.offsets[numbers] = slot.number, offsets
+        stock.fresh[numbers] = True
+        return spans
+
+    def _slots(self, needs_more: Callable[[], bool]) -> Iterator[Slot]:
         yield self._slot
         yield from (slot for slot in self._tier.family(self._slot.family) if slot is not self._slot)
-        while True:
+        while needs_more():
             yield self._tier.add_slot()
 
     def _is_left_to_reader(self, file: DataFile) -> bool:
@@ -87,6 +112,8 @@ class Filling:
 
     def arrays(self, numbers: Sequence[int]) -> list[Any]:
         """The arrays to write claimed pieces into."""
+        if self._overflow:
+            return [self.homes.pieces[number].view(self.memory(number)) for number in numbers]
         slots = self.stock.slots[np.array(numbers, np.int64)].tolist()
         views = {slot: self._files[slot].views(self.homes) for slot in set(slots)}
         return [views[slot][number] for slot, number in zip(slots, numbers, strict=True)]

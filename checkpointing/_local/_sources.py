@@ -22,11 +22,10 @@ from muster.checkpointing._model import Description, Header, Inventory, Piece, S
 class _Request(msgspec.Struct):
     """What one process asks of another's slots. It names a save and a bundle, never a path."""
 
-    ask: Literal["header", "describe", "read"]
+    ask: Literal["header", "describe", "read", "spans"]
     save: str
     bundle: int = 0
     spans: Sequence[tuple[int, int]] = ()
-    summed: bool = False  # Whether the checksum of the bytes is to come before them.
 
 
 class OwnSlots:
@@ -88,7 +87,7 @@ class OwnSlots:
             return Reply(copy.name, _base.encode_record(copy.extent.description))
         places = _places(copy, request.spans)
         data = (file.memory[offset : offset + size] for file, offset, size in places)
-        checksum = _checksum(data) if request.summed else b""
+        checksum = _checksum(data) if request.ask == "spans" else b""
         with contextlib.ExitStack() as stack:
             descriptors = self._open_all(places, stack)
             spans = [(descriptors[file], offset, size) for file, offset, size in places]
@@ -190,7 +189,7 @@ class Peer:
         self, save: str, bundle: int, spans: list[tuple[int, int]], buffers: list[memoryview]
     ) -> None:
         """Parts of pieces have no checksums of their own, so the peer takes one for the way."""
-        checksum, request = bytearray(8), _Request("read", save, bundle, spans, summed=True)
+        checksum, request = bytearray(8), _Request("spans", save, bundle, spans)
         name = self.client.stream(request, [memoryview(checksum), *buffers])
         if _checksum(buffers) != checksum:
             raise Damage(f"bytes of {name} have changed on their way")

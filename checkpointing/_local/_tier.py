@@ -5,7 +5,7 @@ import itertools
 import os
 import pathlib
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from absl import logging
 
@@ -58,6 +58,8 @@ class LocalTier:
         self._lock = threading.RLock()
         self._slots: dict[str, Slot] = {}
         self._unused: list[Slot] = []  # Those added since a save last took one.
+        self.doubts = 0  # How often a reader has met damage that later saves might share.
+        self._pinned: Collection[str] = ()
         self.problems: list[str] = []  # What the last scan found wrong.
 
     @property
@@ -224,8 +226,18 @@ class LocalTier:
         except OSError as error:
             logging.warning("Could not free %s: %s", slot.stem, error)
 
+    @contextlib.contextmanager
+    def pinning(self, saves: Collection[str]) -> Iterator[None]:
+        """Keeps `prune` from freeing the slots of some saves. For one thread at a time."""
+        try:
+            self._pinned = saves
+            yield
+        finally:
+            self._pinned = ()
+
     def prune(self, keep: Collection[str], spare: int, damaged: bool = True) -> None:
         """Frees the slots of all other saves, and deletes the free slots beyond `spare`."""
+        keep = {*keep, *self._pinned}
         try:
             for slot in self.slots:
                 if slot.manifest.save.id not in keep if slot.manifest else damaged:

@@ -62,5 +62,16 @@ class Spans:
         """For each of some ranges, whether all its bytes are in this set."""
         return self.stops.searchsorted(stops) < self.starts.searchsorted(starts, "right")
 
+    def gaps_for(self, sizes: Ints) -> Ints:
+        """Where to put ranges of some sizes, in order, so that they overlap nothing in this set."""
+        gaps, offsets = iter(~self), []
+        start, stop = next(gaps)
+        for size in sizes.tolist():
+            while start + size > stop:
+                start, stop = next(gaps)
+            offsets.append(start)
+            start += size
+        return np.array(offsets, np.int64)
+
 
 NOTHING = Spans()

@@ -1,7 +1,8 @@
 """Where one process keeps each piece of a save, when saves share those that have not changed.
 
 Every data file of one kind has a *home* for each piece, at the same offset. A piece that has
-changed goes to its home in a file where no kept save has data. One that has not stays where it is.
+changed goes to its home in a file where no kept save has data there, or else beyond all the homes.
+One that has not changed stays where it is.
 """
 
 import dataclasses
@@ -120,9 +121,9 @@ class Stock:
             yield range(numbers[first], numbers[last - 1] + 1)
 
     def runs(self, slot: int) -> dict[int, list[Run]]:
-        """By bundle, all that the save has not itself written into the file of its own `slot`."""
+        """By bundle, all that the save has not itself written to its home in its own `slot`."""
         homes, found = self.homes, {bundle: list[Run]() for bundle in self.homes.bundles}
-        if (away := ~self.fresh | (self.slots != slot)).any():
+        if (away := ~self.fresh | (self.slots != slot) | (self.offsets != homes.offsets)).any():
             for numbers in self.stretches(away):
                 first = numbers[0]
                 size = homes.stops[numbers[-1]] - homes.offsets[first]

@@ -10,9 +10,19 @@ import msgspec
 from muster.checkpointing import _base
 from muster.checkpointing._base import Damage
 from muster.checkpointing._model import SaveInfo
+from muster.checkpointing._persistent._run_record import RUN_RECORD
 from muster.checkpointing._persistent._store import Store
+from muster.runtime import _internal as _runtime
 
 _TIMEOUT = 10.0
+# For another Python. A directory that has been deleted by then must not come back.
+_LATE_WRITE = f"""
+import tensorstore
+spec, path, text = argument
+store = tensorstore.KvStore.open(spec).result()
+if store.read({RUN_RECORD!r}).result({_TIMEOUT}).state == "value":
+    store.write(path, text).result({_TIMEOUT})
+"""
 
 
 class Note(msgspec.Struct):
@@ -63,6 +73,11 @@ class Notes:
 
     def write(self, name: str, note: Note) -> None:
         self._store.write(_path(type(note), name), _base.encode_record(note))
+
+    def write_after_success(self, name: str, note: Note) -> None:
+        """Writes it once this process has exited, if its status is 0."""
+        argument = self._store.spec(""), _path(type(note), name), _base.encode_record(note).decode()
+        _runtime.run_after_success(self._store.root, _LATE_WRITE, argument)
 
     def read(self, kind: type[N], name: str) -> N | None:
         if (data := self._store.read(_path(kind, name))) is not None:

@@ -33,6 +33,7 @@ class PersistentTier:
         )
         self._has_described = False
         self._lock = threading.Lock()  # A first save can record its timeline beside an upload.
+        self.uploading = threading.Lock()  # For the caller to hold from `stage` to `publish`.
         self._run = ""
         self._listed: Timeline | None = None  # The timeline of the last `listing`.
         self._taken_over = False
@@ -218,13 +219,17 @@ class PersistentTier:
             return bool(self._owner.check())
         return False
 
-    def sign_off(self, run_is_over: bool) -> None:
-        """Deletes the steps that followers have let go of, and tells them if no more will come."""
+    def sign_off(self, run_is_over: bool, if_successful: bool = False) -> None:
+        """Deletes the steps that followers have let go of, and tells them if no more will come.
+
+        With `if_successful`, they are told only once this process has exited with status 0.
+        """
         try:
             with self._lock:
                 if self._spared:
                     self._retain()
                 if run_is_over and self._listed:
-                    self.notes.write(self._listed.id, Closed())
+                    write = self.notes.write_after_success if if_successful else self.notes.write
+                    write(self._listed.id, Closed())
         except CheckpointError as error:
             logging.warning("Could not tell followers that the run has ended: %s", error)

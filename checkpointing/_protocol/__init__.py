@@ -3,8 +3,8 @@
 It is the only floor that votes.
 """
 
+from muster.checkpointing._protocol import _exits
 from muster.checkpointing._protocol._deletion import delete, delete_after
 from muster.checkpointing._protocol._opening import open_session
 from muster.checkpointing._protocol._restore import restore
-from muster.checkpointing._protocol._session import is_clean_exit
 from muster.checkpointing._protocol._staging import Passed

@@ -52,6 +52,7 @@ class Ballot(msgspec.Struct, omit_defaults=True, kw_only=True):
     program: tuple[str, ...] = ()
     refused: bool = False
     upload: UploadMark = None
+    knows_of_loss: bool = False  # A call has raised that the last upload lost a milestone.
     uploading: bool = False  # Its part of the last upload has not ended yet.
     distrust: bool = False  # It has met damage since the last save.
     interval: int | None = None  # What it proposes for `max_overhead`.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import BadNumbers, CheckpointError, Drift
-from muster.checkpointing._protocol import _commit, _group
+from muster.checkpointing._protocol import _commit, _group, _parity
 from muster.checkpointing._protocol._flaws import FlawCheck
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._pacing import Pacer
@@ -62,7 +62,12 @@ class Committer:
             job.persistent.begin_saving()
         own = _commit.Ballot(uploading=staged.beside_upload, interval=pacer.proposal())
         own.distrust = self._upkeep.has_met_damage
-        ballots = _commit.agree(job, staged, agreed.history.before(step, staged.force), own)
+        own.knows_of_loss = self._uploads.is_loss_reported
+        history = agreed.history.before(step, staged.force)
+        if job.parity_hosts:  # Before the vote, since a peer may ask right after it.
+            last = history.kept[-1] if history.kept else None
+            job.peers.services["spans"] = _parity.SpanServer(job, staged, last).answer
+        ballots = _commit.agree(job, staged, history, own)
         assert staged.template and staged.slot and staged.slot.manifest
         manifest = staged.slot.manifest
         self._stager.template = staged.template  # The processes may have joined their stages.
@@ -71,7 +76,7 @@ class Committer:
             job.local.discard(staged.slot)
             return False
         if not any(ballot.uploading for ballot in ballots):
-            self._uploads.finish()
+            self._uploads.finish(is_loss_reported=any(b.knows_of_loss for b in ballots))
         history, flaws = agreed.history.before(step, staged.force), [b.flaws for b in ballots]
         plan, problem = staged.template.plan, _commit.failure(step)
         self.flaws.check(manifest.save.id, plan, flaws, history.base, problem)

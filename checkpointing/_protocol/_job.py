@@ -27,6 +27,7 @@ class Job:
     votes: Votes
     peers: Peers
     relay: RelayGroup
+    early_votes: RelayGroup
     lease: Lease
     local: LocalTier
     reserves: Reserves
@@ -60,6 +61,7 @@ class Job:
     def abandon(self, error: BaseException | None) -> None:
         """Fails this manager's waits on every process."""
         self.relay.abandon(error)
+        self.early_votes.abandon(error)
         self.votes.abandon(error)
         self.peers.hang_up()
 

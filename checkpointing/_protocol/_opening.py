@@ -21,7 +21,7 @@ from muster.checkpointing._base import (
 from muster.checkpointing._local import Lease, LocalTier, OwnSlots, Reserves
 from muster.checkpointing._model import Hosts, Location
 from muster.checkpointing._persistent import PersistentTier
-from muster.checkpointing._protocol import _exits, _introductions, _job, _runs, _session, _survey
+from muster.checkpointing._protocol import _introductions, _job, _runs, _session, _survey
 from muster.checkpointing._protocol._group import Group
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._peers import Peers
@@ -29,6 +29,7 @@ from muster.checkpointing._protocol._relay import RelayGroup
 from muster.checkpointing._protocol._saver import Saver
 from muster.checkpointing._protocol._session import Session
 from muster.checkpointing._protocol._votes import Votes
+from muster.runtime import _internal as _runtime
 
 
 class _Proposal(msgspec.Struct):
@@ -52,8 +53,9 @@ def open_session(
     try:
         directory = _local.local_path(local)
         tier = None if persistent is None else PersistentTier(persistent, options.persistent)
-        _exits.finish_with_multiprocessing(os.getpid())
+        _runtime.cover_worker(os.getpid())
         _session.wait_for_ending(directory)
+        _runtime.fail_at_exit(directory.resolve(), False)  # This manager takes its steps over.
         job, start = _open_job(options, votes, directory, tier, cleanups, run)
         return Session(job, Saver(job, _survey.survey(job, votes.saves, verify), start))
     except BaseException as error:
@@ -109,7 +111,8 @@ def _open_job(
         options=options,
         votes=votes,
         peers=peers,
-        relay=RelayGroup(peers, group.timeout, group.store_timeout),
+        relay=RelayGroup(peers, "rescue", group.timeout, group.store_timeout),
+        early_votes=RelayGroup(peers, "early", group.timeout, group.store_timeout),
         lease=lease,
         local=local,
         reserves=reserves,

@@ -5,8 +5,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from muster.checkpointing import _base, _model, _reading
-from muster.checkpointing._local import Filling, Manifest
+from muster.checkpointing._local import Filling, Manifest, Reply
 from muster.checkpointing._model import (
     ABSENT,
     Bytes,
@@ -16,10 +18,12 @@ from muster.checkpointing._model import (
     ParityGroup,
     Piece,
     SaveInfo,
+    Spans,
     Stripes,
 )
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._staging import StagedSave
+from muster.checkpointing._protocol._upkeep import mend
 from muster.checkpointing._pytree import Plan
 from muster.checkpointing._reading import Reader
 
@@ -45,6 +49,40 @@ class _Geometry:
             pair = _model.allocate(size), _model.allocate(size)
         yield pair
         self._spare.append(pair)
+
+
+class SpanServer:
+    """Gives the other hosts bytes of one save for their parity, and only bytes that are checked.
+
+    A piece that the save shares with the last one may have been damaged since. Parity that was made
+    from it could never bring it back, so it is first mended from the last save's parity.
+    """
+
+    def __init__(self, job: Job, staged: StagedSave, last: Entry | None) -> None:
+        self._job, self._last = job, last
+        self._fillings, self._earlier = staged.fillings, staged.earlier
+        self._checked: set[int] = set()
+        self._lock = threading.Lock()
+
+    def answer(self, request: dict[str, Any]) -> Reply:
+        own = self._fillings["own"]
+        homes, spans = own.homes, np.array(request["spans"], np.int64).reshape(-1, 2)
+        starts = homes.starts[request["bundle"]] + spans[:, 0]
+        wanted = Spans(starts, starts + spans[:, 1]).overlaps(homes.offsets, homes.stops)
+        with self._lock:
+            shared = np.flatnonzero(wanted & ~own.stock.fresh).tolist()
+            numbers = [number for number in shared if number not in self._checked]
+            for number, found in zip(numbers, own.take_checksums(numbers), strict=True):
+                if found != own.stock.checksums[number]:
+                    self._mend(own, number)
+                self._checked.add(number)
+        return self._job.peers.own.answer(request)
+
+    def _mend(self, own: Filling, number: int) -> None:
+        assert self._last
+        before = self._earlier["own"].homes
+        old = before.keys[next(key for key, found in own.homes.keys.items() if found == number)]
+        mend(self._job.reader(self._last), before, old, own.buffers([number]))
 
 
 def _groups(job: Job, plan: Plan, save: SaveInfo) -> dict[int, ParityGroup]:

@@ -41,7 +41,7 @@ class Peers:
         own: OwnSlots,
     ) -> None:
         """Collective. `address` is the one on which this process is to serve."""
-        self.locations, self._index, self._secret, self._own = locations, group.index, secret, own
+        self.locations, self._index, self._secret, self.own = locations, group.index, secret, own
         self.stall = min(group.timeout / 4, _LONGEST_STALL)  # Seconds that a peer may be silent.
         # What this process answers besides requests for its slots, by the request's "ask".
         self.services: dict[str, Callable[[dict[str, Any]], Reply]] = {"card": self._give_card}
@@ -88,7 +88,7 @@ class Peers:
         return Reply("an address", _base.encode_record({"card": self._cards[request["process"]]}))
 
     def _answer(self, request: dict[str, Any]) -> Reply:
-        return self.services.get(request["ask"], self._own.answer)(request)
+        return self.services.get(request["ask"], self.own.answer)(request)
 
     def tree(self, name: str, check: Callable[[], None]) -> Tree:
         """Every process must have made it before any starts a round."""
@@ -119,7 +119,7 @@ class Peers:
             return [*(theirs != ours for theirs, ours in levels), process != me]
 
         ordered = sorted(holders[turn:] + holders[:turn], key=distance)
-        return [self._own if process == me else self[process] for process in ordered]
+        return [self.own if process == me else self[process] for process in ordered]
 
     def hang_up(self) -> None:
         for client in list(self._clients.values()):

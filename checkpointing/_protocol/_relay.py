@@ -14,11 +14,16 @@ from muster.checkpointing._protocol._tree import Cast
 
 
 class RelayGroup(Group):
-    def __init__(self, peers: Peers, timeout: float, store_timeout: float) -> None:
+    def __init__(self, peers: Peers, name: str, timeout: float, store_timeout: float) -> None:
         super().__init__(timeout, store_timeout)
-        self._tree = peers.tree("rescue", self.check)
+        self._tree = peers.tree(name, self.check)
         self.on_request: Callable[[], None] = lambda: None  # Called when a peer starts a rescue.
         self._tree.on_request = lambda: self.on_request()
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a peer has begun a vote that this process has not."""
+        return self._tree.is_behind
 
     def _round(self, own: Cast, join: Callable[[Cast], Cast], share: bool, timeout: float) -> Cast:
         try:

@@ -33,10 +33,14 @@ class UploadScheduler:
         self.replicas: ReplicaCheck | None = None  # Of the last save.
         self._running: tuple[Upload, Task] | None = None
         self._error: CheckpointError | None = None
+        self._reported: CheckpointError | None = None
         self.loss: CheckpointError | None = None  # Of a milestone, until the caller takes it.
 
-    def prepare(self, group: Group, entries: Sequence[Entry]) -> Upload:
-        return Upload(self._job, group, entries, self.storage, self._stats.copy(), self.replicas)
+    def prepare(
+        self, group: Group, entries: Sequence[Entry], compare_replicas: bool = True
+    ) -> Upload:
+        replicas = self.replicas if compare_replicas else None
+        return Upload(self._job, group, entries, self.storage, self._stats.copy(), replicas)
 
     def start(self) -> None:
         """Starts what is owed or due, unless an upload is running."""
@@ -74,11 +78,20 @@ class UploadScheduler:
         owed = (entry.save.id for entry in self._agreed.history.owed)
         return self.loss or next((hopeless[name] for name in owed if name in hopeless), None)
 
-    def finish(self) -> None:
+    def report(self) -> CheckpointError | None:
+        """The error for a local call to raise."""
+        self._reported = self.loss_so_far() or self.error
+        return self._reported
+
+    @property
+    def is_loss_reported(self) -> bool:
+        return self._reported is not None and self._reported is self.loss_so_far()
+
+    def finish(self, is_loss_reported: bool = False) -> None:
         """Waits for the running upload, and makes its outcome count."""
         if self._running:
             history, error = self.outcome()
-            self.loss = self.loss_so_far()
+            self.loss = None if is_loss_reported else self.loss_so_far()
             self._agreed.history, self._error, self._running = history, error, None
 
     def make_room(self, problem: str) -> None:

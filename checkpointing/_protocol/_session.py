@@ -13,6 +13,7 @@ from muster import barrier
 from muster.checkpointing._base import BadNumbers, CheckpointError, Drift, Task
 from muster.checkpointing._protocol import _commit, _group
 from muster.checkpointing._protocol._calendar import Calendar
+from muster.checkpointing._protocol._early_upload import EarlyUpload
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._preemption import Watch
 from muster.checkpointing._protocol._rescue import Rescue
@@ -39,11 +40,11 @@ class Session:
         self._reported = False  # Whether the caller has been told how it ended.
         self._patience = _GRACE  # Seconds that an exception waits for the ending.
         self._calendar, self._steward = Calendar(job), None
-        if job.persistent and job.index == 0:
-            interval = job.options.persistent.save_interval_seconds
-            self._steward = Steward(job.persistent, saver, self._calendar, interval)
-            job.cleanups.append(self._steward.close)
         self.watch = Watch()
+        if job.persistent:
+            early = EarlyUpload(job, saver.uploads, self.watch)
+            self._steward = Steward(job, saver, self._calendar, early)
+            job.cleanups.append(self._steward.close)
         sessions[self] = None
 
     def arrive(self, step: int) -> bool:
@@ -55,13 +56,14 @@ class Session:
                 self.watch.step = step
         return self.watch.reached(step)
 
-    def _sign_off(self, is_clean: bool) -> None:
+    def _sign_off(self, is_clean: bool, if_successful: bool = False) -> None:
         """Tells outsiders that the newest step is persistent."""
         history = self.saver.uploads.outcome(0)[0]
-        if self._steward and self.job.persistent and self.saver.is_trainer:
+        if self._steward and self.job.persistent and self.job.index == 0 and self.saver.is_trainer:
             self._steward.close(history.newest.save.step if history.newest else None)
             is_preempted = self.watch.step is not None or self.watch.signalled
-            self.job.persistent.sign_off(is_clean and not (is_preempted or self.saver.error))
+            is_over = is_clean and not (is_preempted or self.saver.error)
+            self.job.persistent.sign_off(is_over, if_successful)
 
     @property
     def _forked(self) -> bool:
@@ -152,7 +154,7 @@ class Session:
             with _runtime.holding("pauses"):
                 self.saver.uploads.flush()
             if not self.saver.uploads.error:
-                self._sign_off(not unwinding or is_clean_exit(unwinding))
+                self._sign_off(not unwinding or _runtime.is_clean_exit(unwinding))
             elif self._rescue.announced:  # A process has missed the vote, and so the upload.
                 return self._rescue.run()
             return self.saver.uploads.error
@@ -178,10 +180,12 @@ class Session:
         is_clean = not (error or self.job.votes.uploads.abandoned)
         self._rescue.announce(error)
         if not (failure := self._rescue.run()):
-            self._sign_off(is_clean)
-        for problem in (None if error else self.saver.error, failure and _failure(failure)):
-            if problem:
-                logging.error("The manager was not closed, and cannot raise this: %s", problem)
+            # The script may have caught an error, and be about to say so with its exit status.
+            self._sign_off(is_clean, if_successful=True)
+        unraised = None if error else self.saver.error or self.saver.uploads.loss_so_far()
+        for problem in filter(None, (unraised, failure and _failure(failure))):
+            logging.error("The manager was not closed, and cannot raise this: %s", problem)
+            _runtime.fail_at_exit(self.job.lease.directory.resolve(), True)
         return failure
 
     def abandon(self, error: BaseException) -> None:
@@ -210,7 +214,7 @@ class Session:
                 message = "Uploading the newest step, as a SIGTERM came before this error: %s"
                 logging.warning(message, _group.cause(error))
             self._rescue.announce(error)
-            self._patience = job.options.timeout
+            self._patience = job.options.timeout if preempted else job.relay.store_timeout
             self._end(functools.partial(self._leave, error))
         else:
             job.abandon(error)
@@ -244,10 +248,6 @@ class Session:
             self._ending.wait()
             self._release()
             self.watch.close()
-
-
-def is_clean_exit(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and not error.code
 
 
 def _failure(error: BaseException) -> CheckpointError:

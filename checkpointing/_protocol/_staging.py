@@ -84,6 +84,7 @@ class Stager:
         self._job, self._pacer = job, pacer
         self.template: Template | None = None  # It serves until the state's structure changes.
         self.last: tuple[str, dict[Kind, Stock]] = "", {}  # The id and the stocks of a save.
+        self._doubts = 0  # Of the local tier, when `last` was read from a manifest.
         self.rotation = Rotation()
         self.has_met_drift = False  # Until a save passes, each compares all the replicas.
 
@@ -94,7 +95,8 @@ class Stager:
         slot = next((slot for slot in slots if slot.family == local.position), None)
         if not slot or not slot.manifest:
             return None, {}
-        if self.last[0] != name:
+        if self.last[0] != name or self._doubts != local.doubts:
+            self.last, self._doubts = ("", {}), local.doubts
             try:
                 with _base.parsing("a manifest"):
                     self.last = name, slot.manifest.stocks(slot.number)

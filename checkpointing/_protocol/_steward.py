@@ -1,4 +1,4 @@
-"""Process 0's thread that watches the clock and the store, for reasons to upload a step."""
+"""The thread that finds reasons to upload: a SIGTERM, and on process 0 the clock or a request."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,10 @@ from absl import logging
 
 from muster.barrier import _internal as _barrier
 from muster.checkpointing._base import CheckpointError
-from muster.checkpointing._persistent import Answer, PersistentTier, Request
+from muster.checkpointing._persistent import Answer, Request
 from muster.checkpointing._protocol._calendar import Appointment, Calendar
+from muster.checkpointing._protocol._early_upload import EarlyUpload
+from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._saver import Saver
 from muster.runtime._internal import describe_error
 
@@ -28,11 +30,12 @@ class _Errand:
 
 
 class Steward:
-    def __init__(
-        self, tier: PersistentTier, saver: Saver, calendar: Calendar, interval: float | None
-    ) -> None:
-        self._tier, self._saver, self._calendar = tier, saver, calendar
-        self._interval = interval or math.inf
+    def __init__(self, job: Job, saver: Saver, calendar: Calendar, early: EarlyUpload) -> None:
+        assert job.persistent
+        self._tier, self._saver, self._calendar = job.persistent, saver, calendar
+        self._early, self._is_first = early, job.index == 0
+        interval = job.options.persistent.save_interval_seconds
+        self._interval = interval if interval and self._is_first else math.inf
         self._booked_after = math.nan  # The time of the upload before the clock's last appointment.
         self._looked = -math.inf
         # The requests that were there when the job began to listen, and since when. Their senders
@@ -49,9 +52,11 @@ class Steward:
             due = self._saver.last_upload + self._interval - time.monotonic()
             with contextlib.suppress(queue.Empty):
                 return self._stop.get(timeout=min(max(due, 0.05), _PERIOD / 4))
-            if not self._calendar.count:  # A manager that only restores must not answer.
-                continue
             try:
+                self._early.poll()
+                # A manager that only restores must not answer.
+                if not (self._is_first and self._calendar.count):
+                    continue
                 self._watch_clock()
                 if time.monotonic() - self._looked >= _PERIOD:
                     self._looked = time.monotonic()
@@ -89,8 +94,8 @@ class Steward:
         for name, errand in list(self._errands.items()):
             wanted, published = errand.appointment.step, self._tier.published
             is_done = wanted is not None and published is not None and published >= wanted
-            step = published if is_done else last
             error = next((str(e) for e in self._errors() if e and e not in errand.earlier), None)
+            step = published if is_done else None if error else last
             errand.beat += 1
             self._tier.notes.write(name, Answer(errand.beat, step, error))
             if step is not None or error:
@@ -101,6 +106,5 @@ class Steward:
         """Safe to repeat."""
         self._stop.put(None)
         self._thread.join(_PERIOD)
-        if last is not None:
-            with contextlib.suppress(CheckpointError):
-                self._answer(last)
+        with contextlib.suppress(CheckpointError):
+            self._answer(last)

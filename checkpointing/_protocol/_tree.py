@@ -50,6 +50,11 @@ class Tree:
         self._answer: tuple[int, bytes] = 0, b""
         self._served: set[tuple[int, int]] = set()  # Rounds and children.
         self.on_request: Callable[[], None] = lambda: None  # A peer is a round ahead.
+        self._asked = 0  # The latest round that a peer has asked about.
+
+    @property
+    def is_behind(self) -> bool:
+        return self._asked > self._round
 
     def round(self, own: Cast, join: Callable[[Cast], Cast], share: bool, timeout: float) -> Cast:
         """Returns all the values, joined. Unless they are to `share` it, only process 0 gets any.
@@ -110,6 +115,7 @@ class Tree:
         number, child = request["round"], request.get("child")
         if number > self._round:
             self._check()
+            self._asked = number
             self.on_request()
         if child is None and self._joined[0] == number:
             return Reply("a vote", _base.encode_record({"value": self._joined[1]}))

@@ -7,11 +7,12 @@ import numpy as np
 from absl import logging
 
 from muster.checkpointing import _model
-from muster.checkpointing._base import CheckpointError, Damage, Unreachable
+from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._local import Filling, Kind
-from muster.checkpointing._model import ABSENT, PATIENCE, Entry, History
+from muster.checkpointing._model import ABSENT, PATIENCE, Entry, History, Homes
 from muster.checkpointing._protocol._job import Job
 from muster.checkpointing._protocol._staging import StagedSave
+from muster.checkpointing._reading import Reader
 from muster.runtime._internal import printable
 
 # Every shared piece is checked once in this many saves, or in these seconds if that is sooner.
@@ -86,14 +87,19 @@ class Upkeep:
         return list(numbers[:count].tolist())
 
     def _repair(self, entry: Entry, filling: Filling, number: int) -> None:
-        """In place, so every save that shares the piece is mended."""
-        reader, piece = self._job.reader(entry), filling.homes.pieces[number]
-        reader.layout = filling.homes.layout
-        name = _model.label(reader.layout.path_of(piece))
+        homes = filling.homes
         try:
-            reader.read(int(filling.homes.bundle_of[number]), [piece], filling.buffers([number]))
-            logging.warning("Repaired a damaged shard of %s from another host.", name)
-        except (Damage, Unreachable, CheckpointError) as error:
+            mend(self._job.reader(entry), homes, number, filling.buffers([number]))
+        except CheckpointError as error:
             filling.stock.slots[number] = ABSENT
+            name = _model.label(homes.layout.path_of(homes.pieces[number]))
             message = "Cannot repair a shard of %s, so the next save writes it anew: %s"
             logging.warning(message, name, printable(error))
+
+
+def mend(reader: Reader, homes: Homes, number: int, buffers: list[memoryview]) -> None:
+    """Reads a good copy of a piece over the damaged one, which mends every save that shares it."""
+    reader.layout, piece = homes.layout, homes.pieces[number]
+    reader.read(int(homes.bundle_of[number]), [piece], buffers)
+    name = _model.label(homes.layout.path_of(piece))
+    logging.warning("Repaired a damaged shard of %s from another host.", name)

@@ -1,6 +1,7 @@
 """Copies committed saves from the slots to the persistent tier."""
 
 import collections
+import contextlib
 import time
 from collections.abc import Sequence
 
@@ -50,6 +51,7 @@ class Upload:
             except BaseException as error:
                 self.error = _group.failure(_failure(entry), error)
                 if isinstance(error, Permanent):
+                    self._job.local.doubts += 1  # Another process may have found damage here.
                     self.over.add(entry.save.id)
                     self.hopeless[entry.save.id] = error
                 if self._group.index == 0 and not self._group.abandoned:
@@ -79,6 +81,11 @@ class Upload:
         self._attempt(entry)
 
     def _attempt(self, entry: Entry) -> None:
+        # An early upload can run beside another. Each would take the other's files for debris.
+        with self._tier.uploading if self._group.index == 0 else contextlib.nullcontext():
+            self._store(entry)
+
+    def _store(self, entry: Entry) -> None:
         group, persistent, save, problem = self._group, self._tier, entry.save, _failure(entry)
         stats = self._stats.get(save.step) or SaveStats(save.step)
         with _base.phase(stats, "upload_start"):
@@ -113,7 +120,10 @@ class Upload:
             group.together("upload", _failure(entry), group.store_timeout),
             _base.phase(stats, "upload"),
         ):
-            writer.write(job.index, _share(entry, job.index), progress)
+            try:
+                writer.write(job.index, _share(entry, job.index), progress)
+            finally:
+                job.local.doubts += reader.has_met_damage
         return writer
 
 

@@ -90,6 +90,7 @@ class Reader:
         """`sources` lists a bundle's sources, nearest first, or for None those of the header."""
         self.save, self._sources = save, sources
         self.taken: collections.Counter[str] = collections.Counter()  # Bytes, by tier.
+        self.has_met_damage = False  # In any copy, even if another was good.
         self._descriptions: dict[int, Description] = {}
         self._indexes: dict[int, dict[tuple[int, Box], Piece]] = {}
         self._silent: dict[Source, Unreachable] = {}
@@ -236,6 +237,7 @@ class Reader:
                 self._silent[source] = error
                 problems.append(error)
             except Damage as error:
+                self.has_met_damage = True
                 problems.append(error)
             self._warn(printable(problems[-1]))
         if not problems:
