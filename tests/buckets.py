@@ -11,6 +11,7 @@ import time
 import urllib.request
 from http import HTTPStatus
 
+import fsspec
 from gcp_storage_emulator import server as emulator
 from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import objects
@@ -187,6 +188,7 @@ def serve(scheme, tmp_path, monkeypatch, latency=0, rules=None):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
+    fsspec.get_filesystem_class(scheme).clear_instance_cache()  # They have an earlier address.
     with testing.reuse_processes():
         yield f"{scheme}://bucket/my run/"
     relay.close()

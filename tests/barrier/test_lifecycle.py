@@ -1,11 +1,12 @@
 """Crashes, signals and exits. Each case needs a job of its own."""
 
 import signal
+import sys
 import textwrap
 
 import pytest
 
-from tests.helpers import run_to_the_end, write_script
+from tests.helpers import command, run_to_the_end, write_script
 
 pytestmark = pytest.mark.compat
 
@@ -170,3 +171,18 @@ def test_subsets_pick_the_right_processes_when_index_and_service_id_differ(tmp_p
     )
     statuses, outputs = run_to_the_end(script, 3)
     assert statuses == [0, 0, 0], outputs
+
+
+def test_an_async_wait_runs_in_a_forked_child_whose_parent_has_used_one(tmp_path):
+    source = """
+        import os, time
+        from muster import barrier
+
+        barrier.wait_async().result(30)
+        time.sleep(0.2)  # Its thread is now idle.
+        if not (child := os.fork()):
+            barrier.wait_async().result(10)
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        """
+    assert command(sys.executable, write_script(tmp_path, source)).stdout == "7\n"

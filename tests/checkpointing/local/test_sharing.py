@@ -22,6 +22,7 @@ from muster.checkpointing._persistent import _store
 from muster.checkpointing._protocol import _upkeep
 from muster.checkpointing._pytree import _snapshot
 from tests.checkpointing import scenario as s
+from tests.checkpointing.seams import flip_in_slots
 from tests.helpers import logs, until
 
 BASE, ADAPTER = 1 << 18, 1 << 10  # Elements on each process.
@@ -113,6 +114,66 @@ def test_damage_to_shared_data_is_repaired_before_it_is_needed(tmp_path, parity,
             s.assert_same(manager.restore(model(0)).state, model(11))
 
 
+@testing.multiprocess(processes=3)
+@pytest.mark.parametrize("restarts", [False, True])
+def test_parity_is_never_made_from_a_damaged_frozen_leaf(tmp_path, restarts):
+    """The small leaf shares its unit of parity with one that changes."""
+    norms = [np.full(3 * 256, 1234.5 + i, np.float32) for i in range(24)]
+    frozen = [(sharded(norm), sharded(s.values(i, (3 * BASE,)))) for i, norm in enumerate(norms)]
+
+    def state(step):
+        return [(sharded(s.values(step, (3 * ADAPTER,))), *layer) for layer in frozen]
+
+    with contextlib.ExitStack() as stack:
+        manager = stack.enter_context(s.manager(tmp_path, parity=3, store=False))
+        for step in range(1, 7):
+            if step == 3 and restarts:
+                stack.close()
+                manager = stack.enter_context(s.manager(tmp_path, parity=3, store=False))
+            manager.save(step, state(step))
+            if step == 3:
+                manager.wait_until_finished()
+                s.once(flip_in_slots, s.host(tmp_path, 1), norms[7][:256])
+    for victim in range(3):
+        hosts = [9 + victim if host == victim else host for host in range(3)]
+        with s.manager(tmp_path, hosts=hosts, parity=3, store=False) as manager:
+            s.assert_same(manager.restore(state(0)).state, state(6))
+
+
+def test_damage_that_an_upload_has_found_is_shared_no_more(tmp_path):
+    frozen = jnp.arange(1 << 24, dtype=jnp.float32)
+    with s.manager(tmp_path) as manager:
+        for step in (1, 2):
+            manager.save(step, [frozen, step])
+        manager.wait_until_finished()
+        flip_in_slots(s.host(tmp_path), np.arange(1000, 1010, dtype=np.float32))
+        manager.save(3, [frozen, 3], force=True)
+        with pytest.raises(CheckpointError, match="Cannot upload step 3"):
+            manager.wait_until_finished()
+        manager.save(4, [frozen, 4])
+    for hosts in (None, ["new"]):
+        with s.manager(tmp_path, hosts=hosts) as manager:
+            s.assert_same(manager.restore([frozen, 0]).state, [frozen, 4])
+
+
+@testing.multiprocess(processes=2)
+@pytest.mark.parametrize("parity", [None, 2])
+def test_a_sliding_window_of_unchanged_leaves_takes_no_more_room_as_it_goes(tmp_path, parity):
+    rng, window, counts = random.Random(0), {}, []
+    with s.manager(tmp_path, parity=parity, every=25) as manager:
+        for step in range(80):
+            window[step] = sharded(s.values(step, (rng.choice([2048, 2048, 5000]),)))
+            window.pop(step - 20, None)
+            manager.save(step, {"window": window, "hot": sharded(s.values(step, (64,)))})
+            counts.append(len(list(s.host(tmp_path).rglob("*.own"))))
+        assert max(counts) <= 5 and in_use(tmp_path) < 1 << 20
+    assert s.once(findings, s.host(tmp_path, 0), s.host(tmp_path, 1)) == "[]"
+    with s.manager(tmp_path, hosts=[0, "new"], parity=parity) as manager:
+        restored = manager.restore({"window": window}, partial=True)
+        s.assert_same(restored.state, {"window": window})
+        assert not restored.sources["persistent"]
+
+
 @pytest.mark.parametrize("harm", ["flip", "cut", "cut and refill", "replace", "delete"])
 def test_without_another_copy_a_damaged_piece_is_read_again(tmp_path, harm):
     base = [w for w, _ in model(0)]
@@ -138,9 +199,9 @@ def test_every_shared_byte_is_checked_within_a_round_and_little_at_each_save(tmp
     state, checked = [jnp.full(1 << 10, leaf) for leaf in range(256)], []
     take = _local.Filling.take_checksums
 
-    def watched(filling, numbers, *threads):
-        checked.extend([numbers] * (not threads and len(filling.homes) > 0))
-        return take(filling, numbers, *threads)
+    def watched(filling, numbers):
+        checked.extend([numbers] * (len(filling.homes) > 0))
+        return take(filling, numbers)
 
     with (
         mock.patch.object(_local.Filling, "take_checksums", watched),

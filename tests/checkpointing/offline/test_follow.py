@@ -83,7 +83,7 @@ TRAINER = """
     root, ending = sys.argv[1:]
     manager = checkpointing.CheckpointManager(f"{root}/local", f"{root}/store")
     try:
-        for step in range((manager.latest_step() or 0) + 1, 6):
+        for step in range((manager.latest_step() or 0) + 1, 7):
             if (ending, step) == ("preempted", 2):
                 os.kill(os.getpid(), signal.SIGTERM)
             manager.save(step, {"step": step})
@@ -91,9 +91,14 @@ TRAINER = """
                 break
             if (ending, step) == ("raises", 4):
                 raise ValueError
+            if (ending, step) == ("gives up", 5):
+                raise KeyError
+    except KeyError:
+        sys.exit(1)
     finally:
-        if ending != "exits":
+        if ending in ("preempted", "raises"):
             manager.close()
+    sys.exit(0)
     """
 
 
@@ -105,14 +110,21 @@ def test_it_waits_for_the_run_and_ends_with_it_but_not_at_a_preemption_or_a_cras
         thread.start()
         until(lambda: any("Waiting for a run to start" in text for text in messages))
     assert not (tmp_path / "store").exists()
-    for ending, last in (("preempted", 2), ("raises", 4)):
+    for ending, last in (("preempted", 2), ("raises", 4), ("gives up", 5)):
         command(sys.executable, script, tmp_path, ending)
         with pytest.raises(TimeoutError, match=r"No new step has appeared in .* for 0.1 s"):
             assert [r.step for r in follow(tmp_path / "store", timeout=0.1, start=last)] == [last]
     command(sys.executable, script, tmp_path, "exits")
     thread.join(60)
-    assert seen == [2, 4, 5] and not thread.is_alive()
-    assert [r.step for r in follow(tmp_path / "store", start=np.int32(3))] == [4, 5]
+    assert seen == [2, 4, 5, 6] and not thread.is_alive()
+    assert [r.step for r in follow(tmp_path / "store", start=np.int32(3))] == [4, 5, 6]
+    # It stays finished, whatever has opened the directory since.
+    with s.manager(tmp_path, hosts=["reader"]) as manager:
+        manager.restore()
+        manager.delete(2)
+    with pytest.raises(s.Crash), s.manager(tmp_path, hosts=["reader"]):
+        raise s.Crash
+    assert [r.step for r in follow(tmp_path / "store", timeout=60)] == [4, 5, 6]
 
 
 def test_after_a_rollback_it_yields_the_new_saves_and_none_that_were_abandoned(tmp_path):

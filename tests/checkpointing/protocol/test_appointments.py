@@ -8,14 +8,17 @@ import time
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
 from muster import barrier, checkpointing, testing
 from muster.checkpointing._persistent import Notes, Request, Store
 from tests.checkpointing import scenario as s
+from tests.checkpointing.seams import is_down, store_that
 from tests.helpers import MUSTER, command, until
 
 NEVER = 10**9
+BAD = {"save": np.nan, "upload": 0}
 
 
 def rarely_saving(root, store=None, **persistent):
@@ -120,6 +123,21 @@ def test_without_a_live_job_it_says_so_and_stops_no_later_one(tmp_path):
         for step in range(1, 40):
             assert not manager.reached_preemption(step)
             time.sleep(0.1)
+
+
+@pytest.mark.parametrize("failure", ["save", "upload"])
+def test_a_request_to_stop_fails_with_the_step_that_it_asked_for(tmp_path, failure):
+    arguments = [*MUSTER, "save", tmp_path / "store", "--stop"]
+    outage = store_that(lambda path: "bundle" in path and failure == "upload" and is_down(path))
+    manager = rarely_saving(tmp_path)
+    manager.save(0, [np.ones(2)], force=True)
+    manager.wait_until_finished()
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as asker:
+        with outage, pytest.raises(checkpointing.CheckpointError), manager:
+            steps = itertools.count(1)
+            until(lambda: manager.save(next(steps), [np.full(2, BAD[failure])]))
+        assert "The job has failed to save" in asker.communicate(timeout=60)[1]
+    assert (asker.returncode, s.stored_steps(tmp_path)) == (2, [0])
 
 
 def test_a_failed_save_reaches_the_command(tmp_path):

@@ -16,7 +16,7 @@ from orbax.checkpoint import checkpoint_managers as policies
 from muster import checkpointing, testing
 from muster.checkpointing import CheckpointError, PersistentCheckpointOptions
 from tests.checkpointing import scenario as s
-from tests.checkpointing.protocol.test_keeping import store_that
+from tests.checkpointing.seams import store_that
 from tests.checkpointing.test_format import FIXTURES
 from tests.helpers import MUSTER, command, logs
 
@@ -199,7 +199,7 @@ def test_delete_from_a_new_host_abandons_no_step_that_it_cannot_see(tmp_path):
 
 
 @testing.multiprocess(processes=2)
-def test_a_forced_save_adds_metrics_to_a_step_that_is_only_local(tmp_path):
+def test_a_forced_save_adds_metrics_to_a_step_in_any_tier(tmp_path):
     policy = lowest_loss(1, keep_checkpoints_without_metrics=False)
     with s.manager(tmp_path, preservation_policy=policy) as manager:
         for step, loss in ((1, 0.5), (2, 0.1), (3, 0.9)):
@@ -207,7 +207,19 @@ def test_a_forced_save_adds_metrics_to_a_step_that_is_only_local(tmp_path):
             metrics = None if jax.process_index() else {"loss": loss}
             assert manager.save(step, s.state(step), metrics=metrics, force=True)
         assert manager.best_step() == 2
-        with pytest.raises(CheckpointError, match="Cannot add metrics to step 3"):
-            manager.save(3, s.state(3), metrics={"loss": 0}, force=True)
-    assert s.stored_steps(tmp_path) == [2, 3]
-    assert checkpointing.load(tmp_path / "store", step=2).metrics == {"loss": 0.1}
+        manager.wait_until_finished()
+        assert s.stored_steps(tmp_path) == [2, 3]
+        assert checkpointing.load(tmp_path / "store", step=2).metrics == {"loss": 0.1}
+        assert manager.save(3, s.state(3), metrics={"loss": 0}, force=True)
+        assert manager.best_step() == 3
+    assert s.stored_steps(tmp_path) == [3]
+
+
+def test_steps_that_stand_in_for_skipped_uploads_do_not_pile_up_beside_the_best(tmp_path):
+    settings = {"every": 10, "preservation_policy": lowest_loss(2)}
+    with store_that(lambda _: time.sleep(0.03)), s.manager(tmp_path, **settings) as manager:
+        for step in range(1, 151):
+            metrics = None if step % 10 else {"loss": abs(step - 24)}
+            manager.save(step, {"step": step}, metrics=metrics)
+            time.sleep(0.005)
+    assert s.stored_steps(tmp_path) == [20, 30, 150]

@@ -157,6 +157,84 @@ def test_an_error_after_sigterm_gets_the_newest_step_to_the_store_and_surfaces(
 
 
 @pytest.mark.compat
+@pytest.mark.parametrize(("processes", "signalled"), [(1, 0), (3, 1)])
+def test_a_sigterm_gets_the_newest_step_to_the_store_while_the_trainer_is_away(
+    tmp_path, processes, signalled
+):
+    """One process waits in C, where Python runs no signal handler. The job then goes on."""
+    statuses, outputs = run(
+        tmp_path,
+        processes,
+        f"""
+        import ctypes
+        libc, gate = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+
+        def scheduler():
+            time.sleep(0.2)
+            if me == {signalled}:
+                signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+            deadline = time.monotonic() + 30
+            while not (root / "store" / "3").exists() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            print("stored in time:", s.stored_steps(root))
+            libc.pthread_mutex_unlock(gate)
+
+        with s.manager(root, keep=1) as manager:
+            s.save(manager, [1, 2, 3])
+            libc.pthread_mutex_lock(gate)
+            threading.Thread(target=scheduler).start()
+            libc.pthread_mutex_lock(gate)
+            for step in range(4, 1000):
+                s.save(manager, [step])
+                if manager.reached_preemption(step):
+                    break
+                time.sleep(0.05)
+        assert s.stored_steps(root) == [3, step] and manager.all_steps()[-1] == step
+        """,
+    )
+    assert statuses == [0] * processes and "ERROR" not in "".join(outputs), outputs
+    assert all("stored in time: [3]" in output for output in outputs), outputs
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize(
+    ("processes", "ending"),
+    [(2, "exit"), (1, "dropped"), (1, "worker"), (1, "bad numbers"), (1, "taken over")],
+)
+def test_a_failure_that_no_call_can_raise_makes_the_exit_status_1(tmp_path, processes, ending):
+    statuses, outputs = run(
+        tmp_path,
+        processes,
+        f"""
+        from tests.checkpointing import seams
+
+        def train():
+            manager = s.manager(root)
+            manager.save(1, [jax.numpy.ones(2)])
+            manager.save(2, [jax.numpy.ones(2) / (ending != "bad numbers")])
+            return manager
+
+        ending, outage = {ending!r}, contextlib.ExitStack()
+        if ending != "bad numbers":
+            outage.enter_context(seams.store_that(seams.is_down))
+        if ending == "worker":
+            (child := multiprocessing.get_context("fork").Process(target=train)).start()
+            child.join()
+            os._exit(child.exitcode)
+        manager = train()
+        if ending in ("dropped", "taken over"):
+            del manager
+        if ending == "taken over":
+            with s.manager(root):
+                outage.close()
+        """,
+    )
+    assert statuses == [int(ending != "taken over")] * processes, outputs
+    assert "The manager was not closed, and cannot raise this" in outputs[0]
+    assert s.stored_steps(tmp_path) == {"bad numbers": [1], "taken over": [2]}.get(ending, [])
+
+
+@pytest.mark.compat
 @pytest.mark.parametrize("processes", [1, 2])
 def test_forked_children_end_on_sigterm_and_leave_the_manager_alone(tmp_path, processes):
     statuses, outputs = run(

@@ -6,37 +6,15 @@ import os
 import shutil
 import threading
 import time
-from unittest import mock
 
 import orbax.checkpoint as ocp
 import pytest
 
 from muster import barrier, checkpointing, testing
 from muster.checkpointing import CheckpointError
-from muster.checkpointing._persistent import _store
-from muster.checkpointing._protocol import _upload
 from tests.checkpointing import scenario as s
+from tests.checkpointing.seams import is_down, store_that
 from tests.helpers import logs
-
-
-@contextlib.contextmanager
-def store_that(before_each_write):
-    write = _store.Store.write
-
-    def changed(self, path, *rest):
-        before_each_write(path)
-        write(self, path, *rest)
-
-    with (
-        mock.patch.object(_store.Store, "write", changed),
-        mock.patch.object(_upload, "_PAUSES", (0, 0)),
-    ):
-        yield
-
-
-def is_down(path):
-    if path != "muster-run.json":
-        raise OSError("the store is down")
 
 
 def slots(root):
@@ -73,16 +51,46 @@ def test_a_milestone_outlasts_an_outage_of_the_store(tmp_path):
     s.recover(tmp_path, 19)
 
 
-def test_a_milestone_that_a_long_outage_displaces_is_reported(tmp_path):
-    manager = s.manager(tmp_path, every=5, keep_period=5)
-    with logs() as messages, manager, store_that(is_down):
-        for step in range(5, 14):
-            s.save(manager, [step])
-            assert slots(tmp_path) <= 4
-        with pytest.raises(CheckpointError, match="upload step 10"):
-            manager.wait_until_finished()
-    assert s.stored_steps(tmp_path) == [10, 13]
-    assert sum("The steps [5] could not be uploaded" in message for message in messages) == 1
+@testing.multiprocess(processes=2)
+def test_forced_steps_wait_for_a_store_that_is_down_for_a_moment(tmp_path):
+    def is_down_at_first(path):
+        if time.monotonic() < mended:
+            is_down(path)
+
+    mended = time.monotonic() + 1
+    with store_that(is_down_at_first), s.manager(tmp_path) as manager:
+        for step in range(1, 10):
+            manager.save(step, s.state(step), force=step in (2, 4))
+            assert slots(tmp_path) <= 5
+    assert s.stored_steps(tmp_path) == [2, 4, 9]
+
+
+@testing.multiprocess(processes=2)
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_long_outage_raises_and_drops_no_milestone(tmp_path, restarts):
+    settings = {"every": 5, "keep_period": 5, "timeout": 4}
+    manager = s.manager(tmp_path, **settings)
+    with store_that(is_down):
+        s.save(manager, range(5, 13))
+        with pytest.raises(CheckpointError, match=r"steps \[5, 10\] must reach the store"):
+            s.save(manager, [13])
+        assert slots(tmp_path) <= 5
+        if restarts:
+            with pytest.raises(CheckpointError, match="the store is down"):
+                manager.close()
+    barrier.wait()
+    with s.manager(tmp_path, **settings) if restarts else manager as manager:
+        s.save(manager, [13])
+    assert s.stored_steps(tmp_path) == [5, 10, 13]
+
+
+def test_a_milestone_that_can_never_be_uploaded_makes_a_save_raise(tmp_path):
+    with s.manager(tmp_path) as manager:
+        (tmp_path / "store" / "2").mkdir()
+        (tmp_path / "store" / "2" / "eval.json").touch()
+        manager.save(2, s.state(2), force=True)
+        with pytest.raises(CheckpointError, match=r"Cannot upload step 2.*Move it away"):
+            s.save(manager, range(3, 10_000))
 
 
 def test_a_milestone_that_can_never_be_uploaded_holds_up_no_later_step(tmp_path):
@@ -172,8 +180,8 @@ def test_a_rollback_warns_once_and_keeps_what_it_abandons(tmp_path):
     assert [m for m in messages if "abandons" in m] == [m for m in messages if "[4, 5]" in m]
     assert sum("abandons" in message for message in messages) == 1
     assert sorted(s.stored_values(tmp_path / "store").values()) == [4, 5, 106, 108, 110]
-    (aside,) = (tmp_path / "store" / "muster-abandoned").iterdir()
-    with ocp.CheckpointManager(aside) as orbax:
+    (aside,) = (tmp_path / "store").glob("muster-abandoned/*/4")
+    with ocp.CheckpointManager(aside.parent) as orbax:
         assert orbax.all_steps() == [4]
 
 
