@@ -13,9 +13,10 @@ from benchmarks.checkpoints import STATES, Trainer
 from muster import checkpointing
 
 SETTINGS = {
-    "neither": {"check_replicas": "off"},
-    "`reject_nan`": {"check_replicas": "off", "reject_nan": True},
-    "`check_replicas`": {"check_replicas": "warn"},
+    "neither": {"check_replicas": "off", "reject_nan": False},
+    "`reject_nan`": {"check_replicas": "off"},
+    "`check_replicas`": {"reject_nan": False},
+    "both, the default": {},
 }
 ROUNDS, STEPS = 9, 8
 

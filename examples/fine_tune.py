@@ -114,7 +114,7 @@ def train(base, root):
     persistent = checkpointing.PersistentCheckpointOptions(
         save_interval_steps=3, preservation_policy=best_two
     )
-    options = checkpointing.CheckpointManagerOptions(persistent=persistent, reject_nan=True)
+    options = checkpointing.CheckpointManagerOptions(persistent=persistent)
     local, state = root / f"host-{jax.process_index()}", initial_state()
     with checkpointing.CheckpointManager(local, root / "store", options=options) as manager:
         if not (restored := manager.restore(state, donate=True)):

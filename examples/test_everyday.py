@@ -79,14 +79,13 @@ def test_survive_a_nan(tmp_path):
     def train_step(state, batch):
         return state + batch
 
-    options = checkpointing.CheckpointManagerOptions(reject_nan=True)
-    with checkpointing.CheckpointManager(local, persistent, options=options) as manager:
+    with checkpointing.CheckpointManager(local, persistent) as manager:
         step = 0
         while step < 6:
             state = train_step(state, next(batches))
             try:
                 manager.save(step, state)
-            except checkpointing.CheckpointError:  # on every process: the last save has failed
+            except checkpointing.BadNumbers:  # on every process: the last save has failed
                 restored = manager.restore(state, donate=True)
                 state, step = restored.state, restored.step  # The bad batch is not repeated.
             step += 1
@@ -101,9 +100,12 @@ def test_catch_replicas_that_differ(tmp_path):
     replicated = NamedSharding(Mesh(jax.devices(), ("data",)), PartitionSpec())
     noise = np.random.default_rng(jax.process_index()).random(8, np.float32)  # The mistake.
     state = {"w": jax.make_array_from_process_local_data(replicated, noise)}
-    options = checkpointing.CheckpointManagerOptions(check_replicas="raise")
     with (
         pytest.raises(checkpointing.CheckpointError, match="the replicas of w differ between"),
-        checkpointing.CheckpointManager(local, options=options) as manager,
+        checkpointing.CheckpointManager(local) as manager,
     ):
         manager.save(0, state)
+
+    options = checkpointing.CheckpointManagerOptions(check_replicas="warn")
+    with checkpointing.CheckpointManager(local, options=options) as manager:
+        assert manager.save(0, state)

@@ -16,7 +16,6 @@ options = checkpointing.CheckpointManagerOptions(
         max_to_keep=3,  # Keep the newest three steps,
         keep_period=10_000,  # and every 10,000th step for good.
     ),
-    reject_nan=True,  # Never let a NaN push the good steps out.
 )
 
 train_step = jax.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate_argnums=0)
