@@ -73,6 +73,12 @@ def _choose(run: Run, step: int | None, abandoned: bool) -> list[Entry]:
     )
 
 
+def say_incomplete(entries: list[Entry]) -> None:
+    if steps := sorted({entry.save.step for entry in entries if not entry.recoverable}):
+        message = f"These directories hold only a part of the steps {steps}."
+        _terminal.say(f"{message} Are all the hosts' directories given?", stderr=True)
+
+
 def ls(
     directories: Directories,
     step: Annotated[int | None, typer.Option(help="Show this step's leaves instead.")] = None,
@@ -168,6 +174,7 @@ def verify(directories: Directories, run: RunId = None, as_json: AsJson = False)
     entries = [(found, entry) for found in runs for entry in found.catalog.known if entry.committed]
     damage = [{"step": None, "leaf": None, "problem": p} for found in runs for p in found.problems]
     findings: list[dict[str, Any]] = [*damage]
+    checked = 0  # A live job may drop some saves meanwhile.
     with _terminal.progress() as progress:
         total = sum(
             found.local_bytes(entry) + found.stored_bytes(entry) for found, entry in entries
@@ -179,10 +186,12 @@ def verify(directories: Directories, run: RunId = None, as_json: AsJson = False)
                     {"step": entry.save.step, "leaf": finding.leaf, "problem": finding.problem}
                     for finding in found.verify(entry, lambda count: progress.advance(task, count))
                 ]
+                checked += 1
+    say_incomplete([entry for found in runs for entry in found.catalog.live])
     if as_json:
-        _terminal.print_json({"saves": len(entries), "damage": findings})
+        _terminal.print_json({"saves": checked, "damage": findings})
     elif findings:
         _terminal.print_table(["step", "leaf", "problem"], [list(row.values()) for row in findings])
     else:
-        _terminal.say(f"No damage in {len(entries)} saves.")
+        _terminal.say(f"No damage in {checked} saves.")
     raise typer.Exit(1 if findings else 0)

@@ -28,8 +28,20 @@ def export(
 
     An Orbax checkpoint goes to PATH/STEP. It holds only a few shards in memory at a time.
     """
-    runs = _inspect.open_runs(directories, run)
-    _inspect.with_recoverable(runs, step, abandoned, functools.partial(_export_first, to))
+
+    def export_from(found: Run, entries: list[Entry]) -> None:
+        if step is None and not abandoned:
+            _say_what_is_passed_over(found, entries[0].save.step)
+        _export_first(to, found, entries)
+
+    _inspect.with_recoverable(_inspect.open_runs(directories, run), step, abandoned, export_from)
+
+
+def _say_what_is_passed_over(run: Run, newest_whole: int) -> None:
+    """The user may be about to give up the hosts that have a newer step."""
+    for problem in run.problems:
+        _terminal.say(f"Damage: {problem}", stderr=True)
+    _inspect.say_incomplete([e for e in run.catalog.live if e.save.step > newest_whole])
 
 
 def _export_first(to: str, run: Run, entries: list[Entry]) -> None:

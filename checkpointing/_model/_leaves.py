@@ -17,6 +17,8 @@ Path = tuple[str | int, ...]
 Size = Annotated[int, msgspec.Meta(ge=0)]
 Shape = tuple[Size, ...]
 
+_MOST_AXES = 32  # That tensorstore can write.
+
 dtype_from = functools.lru_cache(maxsize=256)(_barrier.dtype_from)
 dtype_name = functools.lru_cache(maxsize=256)(_barrier.dtype_name)
 
@@ -100,7 +102,7 @@ def spec_of(path: Path, leaf: Any) -> Spec:
             return Spec("python")
         if isinstance(leaf, np.generic) or _is_bare_array(leaf):
             kind: Any = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
-            return Spec(kind, dtype_name(leaf.dtype), leaf.shape)
+            return _writable(path, Spec(kind, dtype_name(leaf.dtype), leaf.shape))
         if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
             raise TypeError(f"it is a {type(leaf).__name__}")
         if _runtime.is_key(leaf) and not isinstance(jax.random.key_impl(leaf), str):
@@ -114,7 +116,16 @@ def spec_of(path: Path, leaf: Any) -> Spec:
     impl = str(jax.random.key_impl(leaf)) if _runtime.is_key(leaf) else None
     data = jax.random.key_data(leaf) if impl else leaf
     weak = bool(getattr(data, "weak_type", False))
-    return Spec("jax", dtype_name(data.dtype), data.shape, impl, weak)
+    return _writable(path, Spec("jax", dtype_name(data.dtype), data.shape, impl, weak))
+
+
+def _writable(path: Path, spec: Spec) -> Spec:
+    if len(spec.shape) > _MOST_AXES:
+        raise ValueError(
+            f"Cannot save {label(path)}: it has {len(spec.shape)} axes, and Orbax's format allows "
+            f"{_MOST_AXES}. Reshape it."
+        )
+    return spec
 
 
 def _is_bare_array(leaf: Any) -> bool:

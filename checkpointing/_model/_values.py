@@ -165,7 +165,10 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     ),
     fractions.Fraction: (str, fractions.Fraction),
     decimal.Decimal: (str, decimal.Decimal),
-    pathlib.PosixPath: (str, pathlib.PosixPath),
+    pathlib.PosixPath: (
+        lambda path: _encode_text(str(path)),
+        lambda text: pathlib.PosixPath("".join(text)),
+    ),
     datetime.date: (datetime.date.isoformat, datetime.date.fromisoformat),
     datetime.datetime: (_encode_datetime, _decode_datetime),
     datetime.timedelta: (
@@ -184,7 +187,8 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     np.random.SeedSequence: (_encode_seed, _decode_seed),
     **dict.fromkeys(_BIT_GENERATORS.values(), (_encode_bits, _decode_bits)),
 }
-_DECODERS = {kind.__name__: decode for kind, (_, decode) in _CODECS.items()} | {
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    **{kind.__name__: decode for kind, (_, decode) in _CODECS.items()},
     "json": json.loads,  # What formats 1 and 2 have in place of "nested".
     "nested": lambda text: _decode_nested(json.loads(text)),
 }
@@ -206,7 +210,9 @@ def is_function(leaf: Any) -> bool:
 def encode_value(value: Any) -> Encoded:
     """A member of an enum is stored as its value if that is plain, or else as its name."""
     if isinstance(value, enum.Enum):
-        value = value.value if type(value.value) in _CODECS else value.name
+        member, value = value, value.value if type(value.value) in _CODECS else value.name
+        if isinstance(value, str) and (other := member_of(type(member), value)) is not member:
+            raise TypeError(f"it is {member!r}, which would come back as {other!r}")
     if type(value) not in _CODECS:
         raise TypeError(f"it holds a {type(value).__name__}")
     return [type(value).__name__, _CODECS[type(value)][0](value)]
@@ -242,7 +248,7 @@ def _encode_nested(value: Any) -> Any:
     if kind is np.ndarray or isinstance(value, np.generic):
         tag = "array" if kind is np.ndarray else "scalar"
         return [tag, dtype_name(value.dtype), value.shape, _base64(value.tobytes())]
-    return _encode_nested(_as_json(_number(value)))
+    return _encode_nested(_number(value))
 
 
 def _decode_nested(item: Any) -> Any:

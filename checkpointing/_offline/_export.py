@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import pathlib
+import re
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -41,37 +42,44 @@ def to_orbax(
     An adapter's step gets Orbax's own layout. If that loses a value, a second path has Muster's.
     """
     directory, save = StepDirectory(destination, PersistentCheckpointOptions()), reader.save
-    store, name = directory.store, directory.name(save.step)
+    store = directory.store
     if directory.read_run():
         raise CheckpointError(f"{store.root} is a run's persistent directory. Export to a new one.")
-    private = _reading.summarise_private(reader)
+    name, private = _name_in(directory, save.step), _reading.summarise_private(reader)
+    # A bucket cannot rename, so there the commit file alone tells a finished step.
+    scratch = "" if store.is_remote else f".{_model.new_id()}{_persistent.SCRATCH}"
 
-    def place(name: str) -> UploadPlace:
-        if store.entries(name):
-            raise CheckpointError(f"{store.url(name)} exists already. Export to a new place.")
-        scratch = f"{name}.{_model.new_id()}{_persistent.SCRATCH}"
-        return UploadPlace(name if store.is_remote else scratch, items=items)
+    def plain_writer(path: str) -> StepWriter:
+        place = UploadPlace(path + scratch, items=items)
+        return StepWriter(store, place, "state", reader, Storage())
 
-    places, writers = {name: place(name)}, list[StepWriter]()
+    writers = {name: plain_writer(name)}
     if shares := _persistent.adapter_shares(private.process_states):
-        writers.append(_persistent.AdapterStepWriter(store, places[name], reader, shares))
-        if private.differing or not writers[0].suits_orbax:
-            places[f"{_WHOLE}/{name}"] = place(f"{_WHOLE}/{name}")
-    for own in list(places.values())[len(writers) :]:
-        writers.append(StepWriter(store, own, "state", reader, Storage()))
+        place = UploadPlace(name + scratch)
+        writers[name] = _persistent.AdapterStepWriter(store, place, reader, shares)
+        if private.differing or not writers[name].suits_orbax:
+            writers[f"{_WHOLE}/{name}"] = plain_writer(f"{_WHOLE}/{name}")
+    for path in filter(store.entries, writers):
+        raise CheckpointError(f"{store.url(path)} exists already. Export to a new place.")
     try:
-        for writer, own in zip(writers, places.values(), strict=True):
+        for path, writer in writers.items():
             writer.write(0, save.bundles, progress)
             writer.finish(_persistent.Summary("", save, timeline), "cpu:0", portable=True)
-            store.write(f"{own.directory}/{COMMIT}", _persistent.marker("Committed", ""))
+            store.write(f"{path}{scratch}/{COMMIT}", _persistent.marker("Committed", ""))
     except BaseException:
-        for own in places.values():
-            store.delete(own.directory)
+        for path in writers:
+            store.delete(path + scratch)
         raise
-    for name, own in places.items():
-        if own.directory != name:
-            store.rename(own.directory, name)
-    return list(map(store.url, places))
+    for path in writers if scratch else ():
+        store.rename(path + scratch, path)
+    return list(map(store.url, writers))
+
+
+def _name_in(directory: StepDirectory, step: int) -> str:
+    """With the prefix and padding of the steps that are there, so that their script finds it."""
+    others = [other for other in directory.steps(any_prefix=True) if other.save and not other.stray]
+    newest = max(others, key=lambda other: other.number).name if others else "0"
+    return re.sub(r"[0-9]+$", lambda _: str(step).zfill(_persistent.digits_in(others)), newest)
 
 
 def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:

@@ -12,6 +12,8 @@ from muster.checkpointing._model import Box, Cut, Outline, Part, Path, ShardingR
 from muster.checkpointing._pytree import _recipes
 from muster.runtime import _internal as _runtime
 
+_LONGEST_NAME = 16_000  # Tensorstore's keys take 65,535 bytes, and a character up to four.
+
 
 def signature(leaves: list[Any]) -> list[Any]:
     """Equal for two states exactly if one plan serves both. It runs at every save: keep it fast."""
@@ -162,7 +164,12 @@ def _foreseen_spec(path: Path, leaf: Any) -> Spec:
 def _check_names(paths: list[Path]) -> None:
     seen: dict[str, Path] = {}
     for path in paths:
-        if not _model.is_unicode(name := _model.dotted(path)):
+        if len(name := _model.dotted(path)) > _LONGEST_NAME:
+            raise ValueError(
+                f"Cannot save the leaf at {name[:80]!r}...: its path has {len(name)} characters, "
+                f"over the limit of {_LONGEST_NAME}. Rename it."
+            )
+        if not _model.is_unicode(name):
             raise ValueError(
                 f"Cannot save the leaf at {path!r}: Orbax's format needs names in UTF-8, and this "
                 "one has a surrogate. Rename it."

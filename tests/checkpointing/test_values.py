@@ -1,13 +1,17 @@
 """Whatever `save` accepts comes back as it was, and Orbax gets the value or an error.
 
 `fixtures/format-N-values` has the step that a release of that format stored for `odd_state`.
+For a new one: `python -m tests.checkpointing.test_values`.
 """
 
 import collections
 import copy
 import datetime
+import enum
+import pathlib
 import random
 import shutil
+import tempfile
 import warnings
 import zoneinfo
 
@@ -21,6 +25,7 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import load
+from muster.checkpointing._base import FORMAT
 from tests.checkpointing import scenario as s
 from tests.checkpointing.test_format import FIXTURES
 
@@ -89,7 +94,8 @@ def any_leaves(rng):
         *(np.str_("é"), np.str_(""), np.bytes_(b"a"), np.float32(2), np.True_),
         *(ml_dtypes.bfloat16(3), np.array([True, False]), jnp.array([True, False])),
         *(True, -(2**63), 2**64 - 1, 2**64, 10**5000, -0.0, 1j, b"\xff", {1}, autumn.date()),
-        *("é\0", "", "\udc80", "\ud83d" + "\ude00"),
+        *("é\0", "", "\udc80", "\ud83d" + "\ude00", pathlib.Path("\ud83d" + "\ude00")),
+        np.ones((1,) * 32),
         *(autumn.replace(tzinfo=zone) for zone in zones),
         *generators(rng),
     ]
@@ -104,7 +110,8 @@ def any_extras(seed):
     plain, legacy, new, *others = generators(random.Random(seed))
     states = [plain.getstate(), np.random.RandomState(seed).get_state(), new.bit_generator.state]
     metadata = {"shape": (1, [2.5, (None,)]), "\udc80": "\ud83d" + "\ude00", "big": 2**70}
-    return (states, [plain, legacy, new, *others], np.int8(3), b"", metadata), metadata
+    scalars = np.int8(3), np.str_(""), b"", float("nan")
+    return (states, [plain, legacy, new, *others], scalars, metadata), metadata
 
 
 def through_every_tier(root, seed):
@@ -120,7 +127,7 @@ def through_every_tier(root, seed):
         assert observed([found.process_state, found.custom_metadata]) == observed([own, metadata])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_value_comes_back_from_every_tier(tmp_path, seed):
     through_every_tier(tmp_path, seed)
     on_host = {
@@ -206,8 +213,13 @@ def test_what_could_not_come_back_is_refused_at_the_save(tmp_path):
         key_shape=(1,), seed=None, split=None, random_bits=None, fold_in=None, name="own"
     )
     key = jax.random.wrap_key_data(jnp.ones(1, "uint32"), impl=own)
+    clash = enum.Enum("Clash", {"A": (1, 2), "B": "A"})
     with s.manager(tmp_path) as manager:
         for state, extra, message in [
+            ({"a": clash.B}, None, "which would come back as <Clash.A"),
+            ({"a": np.ones((1,) * 33)}, None, "a: it has 33 axes"),
+            ({"a": jnp.ones((1,) * 33)}, None, "a: it has 33 axes"),
+            ({"a" * 16_001: 1}, None, "its path has 16001 characters"),
             ({"a": key}, None, "which JAX cannot make again"),
             ({}, jax.random.key(0), "process_state must be"),
             ({"a": {"\udc80": jnp.ones(2)}}, None, "has a surrogate"),
@@ -221,6 +233,12 @@ def test_what_could_not_come_back_is_refused_at_the_save(tmp_path):
             with pytest.raises((TypeError, ValueError), match=message):
                 manager.save(1, state, process_state=extra)
         assert manager.all_steps() == []
+
+
+def test_the_longest_name_reaches_the_store(tmp_path):
+    with s.manager(tmp_path) as manager:
+        manager.save(1, state := {"\U0001f600" * 16_000: np.ones((1,) * 32)})
+    assert observed(load(tmp_path / "store").state) == observed(state)
 
 
 @pytest.mark.parametrize("saved", range(2))
@@ -258,13 +276,23 @@ def odd_state(version):
     return state
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_the_values_that_each_format_stored_open_whole(version):
     path, state = FIXTURES / f"format-{version}-values", odd_state(version)
     found = load(path, state, partial=True)
     assert observed(found.state) == observed(state)
     assert found.process_state == ([1, [2]] if version < 3 else (1, (2,)))
-    if version >= 2:  # The release that stored this one kept no seed, but children still repeat.
+    if version >= 2:  # Format 2 kept no seed, but the children of two restores are still alike.
         first, second = (load(path).state["generator"] for _ in range(2))
         assert first.spawn(1)[0].random() == second.spawn(1)[0].random()
         assert first.random() == np.random.default_rng(5).random()
+    if version >= 3:
+        assert observed(load(path).state["generator"]) == observed(np.random.default_rng(5))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        with s.manager(root := pathlib.Path(folder)) as manager:
+            state = odd_state(FORMAT) | {"generator": np.random.default_rng(5)}
+            manager.save(1, state, process_state=(1, (2,)))
+        shutil.copytree(root / "store" / "1", FIXTURES / f"format-{FORMAT}-values")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import sys
 from unittest import mock
 
@@ -18,17 +19,22 @@ from muster.checkpointing import CheckpointError, load, orbax_v0, orbax_v1
 from muster.checkpointing._offline import _export
 from muster.cli import _main
 from tests.checkpointing import scenario as s
+from tests.checkpointing.test_format import FIXTURES, rewrite
 from tests.checkpointing.test_values import any_extras, any_state, observed
 
 pytestmark = pytest.mark.compat
 
 
-def export(*directories, to):
+def muster(*arguments):
     """Returns the exit status."""
-    arguments = ["muster", "export", *map(str, directories), "--to", str(to)]
-    with mock.patch.object(sys, "argv", arguments), pytest.raises(SystemExit) as exit:
+    words = ["muster", *map(str, arguments)]
+    with mock.patch.object(sys, "argv", words), pytest.raises(SystemExit) as exit:
         _main.main()
     return exit.value.code
+
+
+def export(*directories, to):
+    return muster("export", *directories, "--to", to)
 
 
 def saved(root, state, **how):
@@ -46,7 +52,8 @@ def test_any_value_comes_back_from_both_kinds_of_export(tmp_path):
     def fits(x):
         return not isinstance(x, np.ndarray | np.generic) or x.dtype.char not in "SUMg"
 
-    assert export(local, to=(file := tmp_path / "out.safetensors")) == 2 and not file.exists()
+    file = tmp_path / "out.safetensors"
+    assert export(local, to=file) == 2 and not file.exists()
     state = {key: leaf for key, leaf in state.items() if fits(leaf)}
     state |= {"muster.step": "x", "muster": {"tree": 1}, "__metadata__": 2}
     local = saved(tmp_path / "plain", state, process_state=own, custom_metadata=metadata)
@@ -93,7 +100,8 @@ def test_an_export_has_the_items_of_its_run(tmp_path, items):
         manager.save(1, state, force=True)
         manager.save(2, state)
     for step, local in ((1, []), (2, [s.host(tmp_path)])):
-        assert export(*local, tmp_path / "store", to=(out := tmp_path / f"out-{step}")) == 0
+        out = tmp_path / f"out-{step}"
+        assert export(*local, tmp_path / "store", to=out) == 0
         with ocp.StandardCheckpointer() as orbax:
             s.assert_same(
                 [orbax.restore(out / str(step) / n, tree) for n in items], [tree] * len(items)
@@ -101,16 +109,31 @@ def test_an_export_has_the_items_of_its_run(tmp_path, items):
         s.assert_same(load(out).state, state)
 
 
-class Crash(Exception):
-    pass
+def test_an_export_of_an_older_step_says_what_it_has_passed_over(tmp_path, capsys):
+    shutil.copytree(FIXTURES / "format-3-parity" / "host-0", part := tmp_path / "part")
+    assert muster("verify", part) == 0
+    assert "only a part of the steps [2, 3]" in capsys.readouterr().err
+
+    root = shutil.copytree(FIXTURES / "format-3", tmp_path / "run")
+    for copies in root.glob("host-0/*/slot-*.json"):
+        rewrite(copies, lambda record: record["bundles"].pop("0"))
+    assert export(root / "host-0", root / "store", to=tmp_path / "a") == 0
+    said = capsys.readouterr()
+    assert "Exported step 2" in said.out and "only a part of the steps [3, 4]" in said.err
+
+    s.train(tmp_path, [1, 2], every=1, asynchronous=False)
+    (tmp_path / "store" / "2" / "muster" / "metadata").write_text("")
+    assert export(tmp_path / "store", to=tmp_path / "b") == 0
+    said = capsys.readouterr()
+    assert "Exported step 1" in said.out and "2/muster/metadata does not match" in said.err
 
 
 def die_with_step_1_in_ram(manager, save):
-    with pytest.raises(Crash), manager:
+    with pytest.raises(s.Crash), manager:
         save(0), save(1)
         (getattr(manager, "wait_until_finished", None) or manager.wait)()
         barrier.wait()
-        raise Crash
+        raise s.Crash
 
 
 def v0_manager(root, **options):
@@ -137,7 +160,8 @@ def test_the_orbax_script_restores_every_kind_of_item_from_an_export_of_its_ram(
         {"metrics": {"loss": 2}, "custom_metadata": {"c": 3}},
     )
     die_with_step_1_in_ram(manager, lambda n: manager.save(n, args=a.Composite(**to_save), **how))
-    assert export(s.host(tmp_path), to=(out := tmp_path / "out")) == 0
+    out = tmp_path / "out"
+    assert export(s.host(tmp_path), to=out) == 0
     with ocp.CheckpointManager(out, options=ocp.CheckpointManagerOptions(**best)) as orbax:
         s.assert_same(dict(orbax.restore(1, args=a.Composite(**to_restore)).items()), expected)
         about = orbax.metadata(1)
@@ -158,6 +182,18 @@ def test_an_export_of_an_adapters_lone_item(tmp_path, args):
     assert export(s.host(tmp_path), to=tmp_path / "out") == 0
     with ocp.CheckpointManager(tmp_path / "out") as orbax:
         assert orbax.restore(orbax.latest_step()) == {"w": 1}
+
+
+def test_an_export_into_the_scripts_own_directory_is_named_like_its_steps(tmp_path):
+    naming = {"step_prefix": "checkpoint", "step_format_fixed_length": 4}
+    manager = v0_manager(tmp_path, **naming)
+    die_with_step_1_in_ram(manager, lambda n: manager.save(n, args=ocp.args.StandardSave({"w": n})))
+    assert [export(s.host(tmp_path), to=tmp_path / "run") for _ in range(2)] == [0, 2]
+    options = ocp.CheckpointManagerOptions(**naming)
+    with ocp.CheckpointManager(tmp_path / "run", options=options) as orbax:
+        assert orbax.restore(orbax.latest_step()) == {"w": 1}
+    with v0_manager(tmp_path, **naming) as manager:
+        assert manager.restore(manager.latest_step()) == {"w": 1}
 
 
 def test_an_export_of_the_ram_of_orbaxs_v1(tmp_path):
@@ -216,7 +252,8 @@ def test_values_that_differ_between_processes_are_all_kept_or_refused(tmp_path):
     kept = load(tmp_path / "store", rename=dict.fromkeys(["rank", "rng", "seed"])).state
     assert kept.keys() == {"w", "same"}
 
-    assert export(tmp_path / "store", to=(file := tmp_path / "out.safetensors")) == 0
+    file = tmp_path / "out.safetensors"
+    assert export(tmp_path / "store", to=file) == 0
     tensors = safetensors.numpy.load_file(file)
     seeds = {"process_0": np.full(1, 0), "process_1": np.full(2, 1)}
     s.assert_same(tensors, kept | {f"seed.{name}": seed for name, seed in seeds.items()})

@@ -116,7 +116,8 @@ def test_abandoned_steps_are_not_the_newest(tmp_path):
     with s.manager(tmp_path) as manager:
         s.check(manager, 1, step=1)
         s.save(manager, [2])
-    assert [load(tmp_path / path).step for path in ("store", "store/5")] == [2, 5]
+    (abandoned,) = tmp_path.glob("store/muster-abandoned/*/5")
+    assert [load(path).step for path in (tmp_path / "store", abandoned)] == [2, 5]
 
 
 def test_a_step_that_a_live_job_deletes_under_the_reader_gives_way_to_the_next(tmp_path):
@@ -230,7 +231,10 @@ def test_an_export_to_safetensors_comes_back_as_it_was_saved(tmp_path):
     s.assert_same(load(file).state, load(tmp_path / "store").state)
 
 
-def test_safetensors_from_format_1_and_from_other_programs(tmp_path):
+def test_safetensors_from_earlier_formats_and_from_other_programs(tmp_path):
+    state = fixture_state(2, version=2)
+    found = load(FIXTURES / "format-2.safetensors", fixture_state(0, version=2), partial=True)
+    s.assert_same(found.state, state)
     found = load(FIXTURES / "format-1.safetensors", fixture_state(0), cast=True)
     s.assert_same(found.state, fixture_state(2))
     rows = s.values(1, (24, 5))

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from muster import checkpointing, testing
+from muster import testing
 from muster.checkpointing import _model, _reading
 from muster.checkpointing._model import _chunks, _layout
 from muster.checkpointing._reading import _reader
@@ -50,6 +50,7 @@ def small_blocks():
         yield
 
 
+OWN_SIZES = (3, 1001, 5, 777)
 SHAPES = {"prime": (2 * 1009,), "rows": (2 * 307, 2), "wide": (4, 2 * 1009), "even": (64, 6, 2)}
 
 
@@ -63,7 +64,7 @@ def large(step, axis):
         sharding = NamedSharding(mesh, PartitionSpec(*spec))
         return jax.make_array_from_callback(shape, sharding, s.values(step, shape).__getitem__)
 
-    own = [s.values(step + jax.process_index(), (size,), np.int16) for size in (3, 1001, 5, 777)]
+    own = [s.values(step + jax.process_index(), (size,), np.int16) for size in OWN_SIZES]
     return {name: array(shape) for name, shape in SHAPES.items()} | {"own": own}
 
 
@@ -88,7 +89,7 @@ def test_large_pieces_go_block_by_block_also_past_damage_and_orbax_reads_them(tm
     testing.run(through_every_tier, tmp_path, axis)
     assert len(list((tmp_path / "store" / "1" / "muster").glob("*.data"))) > 20
     expected = {name: s.values(1, shape) for name, shape in SHAPES.items()}
-    expected["own"] = checkpointing.load(tmp_path / "store").state["own"]
+    expected["own"] = [s.values(1, (size,), np.int16) for size in OWN_SIZES]  # Process 0's.
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), expected)
     with ocp.PyTreeCheckpointer() as orbax:
         found = orbax.restore(tmp_path / "store" / "1" / "state", restore_args=as_numpy)
