@@ -66,7 +66,8 @@ def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
                 if to.lower().endswith(".safetensors"):
                     paths = [_checkpointing.to_safetensors(reader, to, advance)]
                 else:
-                    paths = _checkpointing.to_orbax(reader, timeline, run.items(entry), to, advance)
+                    usual = run.convention(entry)
+                    paths = _checkpointing.to_orbax(reader, timeline, usual, to, advance)
         except Damage as error:
             _terminal.say(f"muster: cannot export step {step}: {error}", stderr=True)
         else:

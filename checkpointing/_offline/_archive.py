@@ -3,7 +3,9 @@
 import contextlib
 import os
 import pathlib
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from muster.checkpointing import _local, _model, _persistent, _reading
 from muster.checkpointing._base import CheckpointError, Damage, PersistentCheckpointOptions
@@ -17,6 +19,21 @@ _SCANS = 4
 
 class Gone(CheckpointError):
     """A live job has dropped a save since it was listed."""
+
+
+class Convention(NamedTuple):
+    """How a run's script expects to find a step."""
+
+    name: str
+    items: tuple[str, ...] = ()  # Those that hold the state, if they are known.
+
+
+def name_like(steps: Sequence[Step], number: int) -> str | None:
+    """A name with the prefix and the padding of the steps, if there are any."""
+    if not (whole := [step for step in steps if step.save and not step.stray]):
+        return None
+    newest = posixpath.basename(max(whole, key=lambda step: step.number).name)
+    return newest.rstrip("0123456789") + str(number).zfill(_persistent.digits_in(whole))
 
 
 class Run:
@@ -104,13 +121,15 @@ class Run:
                 self.check_still_there(entry)
                 raise
 
-    def items(self, entry: Entry) -> tuple[str, ...]:
-        """The Orbax items that hold a save's state in the persistent directory, or would."""
+    def convention(self, entry: Entry) -> Convention:
+        """The name and the items that a save has in the persistent directory, or would have."""
+        number = entry.save.step
         if not self._directory:
-            return ()
-        store = self._directory.store
-        own = [Step(entry.stored, entry.save.step, entry.save)] if entry.stored else []
-        return tuple(_persistent.items_in(store, own or self._directory.steps(any_prefix=True)))
+            return Convention(str(number))
+        own = [Step(entry.stored, number, entry.save)] if entry.stored else []
+        steps = own or self._directory.steps(any_prefix=True)
+        items = _persistent.items_in(self._directory.store, steps)
+        return Convention(name_like(steps, number) or str(number), tuple(items))
 
     def _foreign(self, entry: Entry) -> ForeignStep:
         assert self.store and entry.stored

@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import pathlib
-import re
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 from muster.checkpointing import _base, _model, _persistent, _reading
 from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions
 from muster.checkpointing._model import Encoded, SavedLeaf, Timeline
+from muster.checkpointing._offline._archive import Convention, name_like
 from muster.checkpointing._persistent import (
     COMMIT,
     TENSOR_TYPES,
@@ -35,9 +35,9 @@ _LARGEST_HEADER = 100_000_000  # The safetensors library refuses a larger one.
 
 
 def to_orbax(
-    reader: Reader, timeline: Timeline, items: tuple[str, ...], destination: str, progress: Progress
+    reader: Reader, timeline: Timeline, usual: Convention, destination: str, progress: Progress
 ) -> list[str]:
-    """Writes `destination/STEP`, with the state in `items` if there are any, and returns its path.
+    """Writes `destination/STEP` as `usual`, but named like any steps there, and returns its path.
 
     An adapter's step gets Orbax's own layout. If that loses a value, a second path has Muster's.
     """
@@ -45,12 +45,13 @@ def to_orbax(
     store = directory.store
     if directory.read_run():
         raise CheckpointError(f"{store.root} is a run's persistent directory. Export to a new one.")
-    name, private = _name_in(directory, save.step), _reading.summarise_private(reader)
+    name = name_like(directory.steps(any_prefix=True), save.step) or usual.name
+    private = _reading.summarise_private(reader)
     # A bucket cannot rename, so there the commit file alone tells a finished step.
     scratch = "" if store.is_remote else f".{_model.new_id()}{_persistent.SCRATCH}"
 
     def plain_writer(path: str) -> StepWriter:
-        place = UploadPlace(path + scratch, items=items)
+        place = UploadPlace(path + scratch, items=usual.items)
         return StepWriter(store, place, "state", reader, Storage())
 
     writers = {name: plain_writer(name)}
@@ -73,13 +74,6 @@ def to_orbax(
     for path in writers if scratch else ():
         store.rename(path + scratch, path)
     return list(map(store.url, writers))
-
-
-def _name_in(directory: StepDirectory, step: int) -> str:
-    """With the prefix and padding of the steps that are there, so that their script finds it."""
-    others = [other for other in directory.steps(any_prefix=True) if other.save and not other.stray]
-    newest = max(others, key=lambda other: other.number).name if others else "0"
-    return re.sub(r"[0-9]+$", lambda _: str(step).zfill(_persistent.digits_in(others)), newest)
 
 
 def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:

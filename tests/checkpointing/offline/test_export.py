@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from muster import barrier, testing
-from muster.checkpointing import CheckpointError, load, orbax_v0, orbax_v1
+from muster.checkpointing import CheckpointError, load, orbax_compat, orbax_v0, orbax_v1
 from muster.checkpointing._offline import _export
 from muster.cli import _main
 from tests.checkpointing import scenario as s
@@ -194,6 +194,24 @@ def test_an_export_into_the_scripts_own_directory_is_named_like_its_steps(tmp_pa
         assert orbax.restore(orbax.latest_step()) == {"w": 1}
     with v0_manager(tmp_path, **naming) as manager:
         assert manager.restore(manager.latest_step()) == {"w": 1}
+
+
+def test_an_export_of_the_emergency_adapters_ram_has_the_name_and_item_of_its_run(tmp_path):
+    state = {"rows": s.state(1, replicas=2)["rows"]}
+    names = ocp.step.standard_name_format(step_prefix="step", step_format_fixed_length=4)
+    manager = orbax_compat.CheckpointManager(
+        *(s.host(tmp_path), tmp_path / "store", state["rows"].sharding.mesh, state),
+        options=orbax_compat.CheckpointManagerOptions(
+            local=orbax_compat.LocalCheckpointOptions(save_interval_steps=1),
+            step_name_format=names,
+        ),
+    )
+    args = ocp.args.Composite(state=ocp.args.PyTreeSave(state))
+    die_with_step_1_in_ram(manager, lambda step: manager.save(step, args, force=step == 0))
+    assert export(s.host(tmp_path), tmp_path / "store", to=tmp_path / "out") == 0
+    options = ocp.CheckpointManagerOptions(step_name_format=names)
+    with ocp.CheckpointManager(tmp_path / "out", options=options) as orbax:
+        s.assert_same(orbax.restore(1, args=ocp.args.StandardRestore(state)), state)
 
 
 def test_an_export_of_the_ram_of_orbaxs_v1(tmp_path):
