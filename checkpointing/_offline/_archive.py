@@ -12,7 +12,7 @@ from muster.checkpointing._base import CheckpointError, Damage, PersistentCheckp
 from muster.checkpointing._local import LocalTier, PinnedSlots, Slot
 from muster.checkpointing._model import FOREIGN, Entry, Inventory, Listing, SavedLeaf, TargetShard
 from muster.checkpointing._persistent import ForeignStep, Step, StepDirectory, StoredStep
-from muster.checkpointing._reading import Finding, Reader, Source
+from muster.checkpointing._reading import Finding, Reader
 
 _SCANS = 4
 
@@ -102,7 +102,7 @@ class Run:
         if gone:
             raise Gone(f"A live job dropped step {save.step} while it was being read.")
 
-    def _stored(self, entry: Entry) -> list[Source]:
+    def _stored(self, entry: Entry) -> list[StoredStep]:
         return [StoredStep(self.store, entry.stored)] if self.store and entry.stored else []
 
     @contextlib.contextmanager
@@ -116,7 +116,7 @@ class Run:
                 entry, lambda bundle: [slots[host] for host in sorted(entry.holders_of(bundle))]
             )
             try:
-                yield Reader(entry.save, lambda bundle: local(bundle) + stored)
+                yield Reader(entry.save, lambda bundle: [*local(bundle), *stored])
             except Damage:
                 self.check_still_there(entry)
                 raise
@@ -158,7 +158,8 @@ class Run:
                     source = PinnedSlots(host, save.id, stack)
                     yield from _reading.audit(source, save.id, slot.manifest.bundles, progress)
         for stored in self._stored(entry):
-            yield from _reading.audit(stored, save.id, save.bundles, progress)
+            findings = _reading.audit(stored, save.id, save.bundles, progress)
+            yield from findings or stored.audit_for_orbax(save)
 
     def _verify_foreign(self, entry: Entry, progress: Callable[[int], object]) -> Iterator[Finding]:
         """There are no checksums, so this finds only what cannot be read."""

@@ -109,7 +109,7 @@ class AdapterStepWriter(StepWriter):
         custom_metadata = self._saved[item.partition("/")[0]].custom_metadata
         return _orbax_metadata.item_files(nodes, self._storage, device, custom_metadata)
 
-    def _records(self, summary: Summary) -> list[tuple[str, msgspec.Struct]]:
+    def _records(self, summary: Summary, files: dict[str, str]) -> list[tuple[str, msgspec.Struct]]:
         return []
 
     def finish(self, summary: Summary, device: str, portable: bool = False) -> None:

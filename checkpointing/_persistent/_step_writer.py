@@ -174,6 +174,7 @@ class StepWriter:
             for item, (nodes, _) in contents.items()
             for name, content in self._item_files(item, nodes, device).items()
         }
+        records = self._records(summary, {n: _base.checksum(data) for n, data in files.items()})
         handlers, metrics = self._handlers(), self._metrics()
         metadata = _model.decode_value(reader.header.metadata)
         about = _orbax_metadata.step_metadata(handlers, metadata, metrics)
@@ -187,7 +188,7 @@ class StepWriter:
                 functools.partial(item.merge, functools.partial(describe_arrays, n), self._storage)
                 for n, item in self._items.items()
             ),
-            *(functools.partial(self._create_record, *pair) for pair in self._records(summary)),
+            *(functools.partial(self._create_record, *pair) for pair in records),
             *(functools.partial(self._create, f"{step}/{p}", data) for p, data in files.items()),
         ]
         _base.in_parallel(lambda write: write(), writes, _REQUESTS)
@@ -207,9 +208,9 @@ class StepWriter:
     def _item_files(self, item: str, nodes: list[Node], device: str) -> dict[str, Any]:
         return _orbax_metadata.item_files(nodes, self._storage, device)
 
-    def _records(self, summary: Summary) -> list[tuple[str, msgspec.Struct]]:
-        (first, *more), own = self._items, self._reader.header
-        header = StepHeader(own.table, own.metadata, self._reader.save.id, first, tuple(more))
+    def _records(self, summary: Summary, files: dict[str, str]) -> list[tuple[str, msgspec.Struct]]:
+        (first, *more), own, save = self._items, self._reader.header, self._reader.save
+        header = StepHeader(own.table, own.metadata, save.id, first, tuple(more), files)
         return [(HEADER, header), (SUMMARY, summary)]
 
     @functools.cached_property

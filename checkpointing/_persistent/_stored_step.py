@@ -17,6 +17,7 @@ from muster.checkpointing._persistent import _orbax_item, _orbax_metadata, _zarr
 from muster.checkpointing._persistent._orbax_item import Item
 from muster.checkpointing._persistent._orbax_metadata import OWN_ITEM
 from muster.checkpointing._persistent._store import Store
+from muster.checkpointing._reading import Finding
 
 SUMMARY = f"{OWN_ITEM}/metadata"  # The name under which Orbax's JSON handler looks.
 HEADER = f"{OWN_ITEM}/header.json"
@@ -39,6 +40,8 @@ class StepHeader(Header):
     save: str
     item: ItemName
     more_items: tuple[ItemName, ...] = ()  # With these, each top-level key of the state is an item.
+    # The checksums of the items' JSON files, which only Orbax reads.
+    files: dict[str, str] = msgspec.field(default_factory=dict)
     format: int = _base.FORMAT
 
     @property
@@ -159,6 +162,34 @@ class StoredStep:
             if mask := _SUB_BYTE_MASKS.get(piece.dtype):  # Tensorstore wrote those chunks.
                 np.frombuffer(buffer, np.uint8)[:] &= mask
         return self._store.url(item.path if len(items) == 1 else self._step)
+
+    def audit_for_orbax(self, save: SaveInfo) -> Iterator[Finding]:
+        """Checks what only Orbax reads: the items' JSON files, and their host-local arrays."""
+        for name, expected in self._header.files.items():
+            data = self._store.read(path := f"{self._step}/{name}") or b""
+            if _base.checksum(data.rstrip()) != expected:  # In a bucket it ends in blanks.
+                yield Finding(0, f"{self._store.url(path)}, which Orbax reads, is damaged")
+        layout, _ = self._contents
+        for bundle in save.bundles[save.shared :] if self._header.format >= 3 else ():
+            description = self.describe(save.id, bundle)
+            for piece in layout.pieces(bundle, description):
+                if not layout.speaks_for(bundle, piece.leaf):
+                    continue
+                if self._is_bad_in_item(piece, _reading.checksum_of(piece, description)):
+                    problem = f"{self._store.url(self._step)} has a damaged copy for Orbax"
+                    yield Finding(bundle, problem, _model.dotted(layout.path_of(piece)))
+
+    def _is_bad_in_item(self, piece: Piece, checksum: str) -> bool:
+        if (dtype := _zarr.stored_dtype(piece.dtype)) is None:
+            return False
+        (item, name), values = self._array_of(piece), np.empty(_model.box_shape(piece.box), dtype)
+        try:
+            self._open(item, {name: piece._replace(dtype=dtype.name)})
+            item.read([(name, piece.box, values)])
+        except Damage:
+            return True
+        values = values.astype(_model.dtype_from(piece.dtype), copy=False)  # It may swap the bytes.
+        return _base.checksum(values.reshape(-1).view(np.uint8)) != checksum
 
     def _read_private(self, save: str, bundle: int, wanted: dict[Piece, memoryview]) -> str:
         if bundle not in self._parts:

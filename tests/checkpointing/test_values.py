@@ -294,5 +294,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         with s.manager(root := pathlib.Path(folder)) as manager:
             state = odd_state(FORMAT) | {"generator": np.random.default_rng(5)}
-            manager.save(1, state, process_state=(1, (2,)))
-        shutil.copytree(root / "store" / "1", FIXTURES / f"format-{FORMAT}-values")
+            manager.save(0, state, process_state=(1, (2,)))
+        shutil.copytree(root / "store" / "0", FIXTURES / f"format-{FORMAT}-values")

@@ -16,6 +16,7 @@ import safetensors.numpy
 
 from muster import barrier, testing
 from muster.checkpointing import CheckpointError, load, orbax_compat, orbax_v0, orbax_v1
+from muster.checkpointing._base import FORMAT
 from muster.checkpointing._offline import _export
 from muster.cli import _main
 from tests.checkpointing import scenario as s
@@ -126,6 +127,31 @@ def test_an_export_of_an_older_step_says_what_it_has_passed_over(tmp_path, capsy
     assert export(tmp_path / "store", to=tmp_path / "b") == 0
     said = capsys.readouterr()
     assert "Exported step 1" in said.out and "2/muster/metadata does not match" in said.err
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_step_of_each_format_verifies_and_exports(tmp_path, version):
+    old = shutil.copytree(FIXTURES / f"format-{version}-values", tmp_path / "old" / "0")
+    assert muster("verify", old.parent) == export(old.parent, to=tmp_path / "new") == 0
+    assert observed(load(tmp_path / "new").state) == observed(load(old).state)
+
+
+def test_verify_finds_damage_that_only_orbax_would_read(tmp_path, capsys):
+    noise = np.frombuffer(random.Random(0).randbytes(1 << 16), np.uint8)
+    with s.manager(tmp_path) as manager:
+        manager.save(1, any_state(0) | {"noise": noise, "name": "abc"})
+    store, item = tmp_path / "store", tmp_path / "store" / "1" / "state"
+    assert muster("verify", store) == 0
+    (chunks,) = (f for f in item.rglob("d/*") if noise[:64].tobytes() in f.read_bytes())
+    chunks.write_bytes(chunks.read_bytes().replace(noise[:64].tobytes(), bytes(64)))
+    (item / "_strings.json").write_text((item / "_strings.json").read_text().replace("abc", "abd"))
+    (item / "_METADATA").unlink()
+    capsys.readouterr()
+    assert muster("verify", store, "--json") == 1
+    tree, strings, array = json.loads(capsys.readouterr().out)["damage"]
+    assert "_METADATA" in tree["problem"] and "_strings.json" in strings["problem"]
+    assert array["leaf"] == "noise"
+    assert export(store, to=tmp_path / "out") == muster("verify", tmp_path / "out") == 0
 
 
 def die_with_step_1_in_ram(manager, save):
