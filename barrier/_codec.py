@@ -36,6 +36,13 @@ def dtype_from(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def is_bare_array(value: Any) -> bool:
+    """Other subclasses would lose what they add, such as a mask, a unit or a meaning of `*`."""
+    kind = type(value)
+    is_literal = isinstance(value, np.ndarray) and kind.__module__.startswith("jax.")
+    return kind in (np.ndarray, np.memmap) or is_literal
+
+
 class Encoder:
     def __init__(self, limit: int, extension: Extension | None = None) -> None:
         self.nodes: dict[str, list[Any]] = {}  # The custom pytree nodes met, by description.
@@ -64,6 +71,8 @@ class Encoder:
     def _walk(self, value: Any) -> Any:
         kind = type(value)
         self._spend(len(value) if kind in (str, bytes) else 1)
+        if kind is str and not value.isascii():  # JSON would join two surrogates into one.
+            return ["str", *self._blob(value.encode(errors="surrogatepass"))]
         if value is None or kind in (bool, int, float, str):
             return value
         if kind is bytes:
@@ -72,7 +81,7 @@ class Encoder:
             return [kind.__name__, *map(self._walk, value)]
         if kind is dict:
             return ["dict", *([self._walk(k), self._walk(v)] for k, v in value.items())]
-        if isinstance(value, np.ndarray | np.generic | jax.Array):
+        if is_bare_array(value) or isinstance(value, np.generic | jax.Array):
             return self._array(value)
         if self._extension and (extra := self._extension(value)) is not None:
             return ["extension", extra]
@@ -108,6 +117,8 @@ def decode_values(data: bytes, nodes: Mapping[str, Any], extension: Extension | 
         match item:
             case ["bytes", start, stop]:
                 return blobs[start:stop]
+            case ["str", start, stop]:
+                return blobs[start:stop].decode(errors="surrogatepass")
             case ["list" | "tuple" as kind, *items]:
                 return _SEQUENCES[kind](map(build, items))
             case ["dict", *pairs]:

@@ -32,15 +32,13 @@ def _body(member: Member, entries: dict[str, bytes]) -> Callable[[Meeting], dict
             return entries
         directory = f"muster/values/{meeting.key}"
         for key, value in entries.items():
-            coordinator.set(f"{directory}/{key}", value)
-        if member.index == channel.members[0]:
-            channel.spent.append(directory)
-        member.meet(meeting)
-        posted = coordinator.read_all(directory)
-        # Every member has reached this exchange, so the keys of earlier ones can be deleted.
-        while len(channel.spent) > 1:
-            coordinator.delete(channel.spent.pop(0))
-        return posted
+            coordinator.set(f"{directory}/of/{key}", value)
+        try:
+            member.meet(meeting)
+            return coordinator.read_all(f"{directory}/of")
+        finally:
+            if coordinator.increment(f"{directory}/left") == len(channel.members):
+                coordinator.delete(directory)
 
     return body
 

@@ -1,6 +1,6 @@
 """All that Muster's other packages may use of `barrier`, beyond its public names."""
 
-from muster.barrier._codec import Encoder, decode_values, dtype_from, dtype_name
+from muster.barrier._codec import Encoder, decode_values, dtype_from, dtype_name, is_bare_array
 from muster.barrier._exchange import vote
 from muster.barrier._naming import Scope, digest
 from muster.barrier._process import abandon_scope

@@ -28,7 +28,6 @@ class Channel:
         self.native_count = 0
         self.native_proven = False
         self.service_ids: list[int] | None = None
-        self.spent: list[str] = []  # Keys of exchanges, deleted once the next wait has passed.
         self.waits = 0
         self.total = self.longest = self.last = 0.0
 

@@ -77,7 +77,8 @@ class CheckpointManager:
             step: A non-negative integer. An earlier step than the latest raises. The latest step
                 again is skipped, but gets the metrics that it lacks.
             state: A pytree of JAX or NumPy arrays, references, typed PRNG keys and Python values.
-            process_state: This process's own JSON value or bytes, up to 16 MiB.
+            process_state: This process's own value, up to 16 MiB. It may hold JSON values, tuples,
+                bytes, NumPy arrays and random generators.
             custom_metadata: A JSON value for the whole step, up to 1 MiB. Process 0's counts.
             metrics: A dict of JSON values and scalar arrays, up to 16 KiB. Process 0's count.
             force: Writes the step to every tier. It replaces an earlier save of the same step, and

@@ -100,7 +100,7 @@ def spec_of(path: Path, leaf: Any) -> Spec:
         if _values.is_value(leaf):
             _values.encode_value(leaf)  # A set may hold something else.
             return Spec("python")
-        if isinstance(leaf, np.generic) or _is_bare_array(leaf):
+        if isinstance(leaf, np.generic) or _barrier.is_bare_array(leaf):
             kind: Any = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
             return _writable(path, Spec(kind, dtype_name(leaf.dtype), leaf.shape))
         if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
@@ -126,13 +126,6 @@ def _writable(path: Path, spec: Spec) -> Spec:
             f"{_MOST_AXES}. Reshape it."
         )
     return spec
-
-
-def _is_bare_array(leaf: Any) -> bool:
-    """Other subclasses would lose what they add, such as a mask, a unit or a meaning of `*`."""
-    kind = type(leaf)
-    is_literal = isinstance(leaf, np.ndarray) and kind.__module__.startswith("jax.")
-    return kind in (np.ndarray, np.memmap) or is_literal
 
 
 def check_alive(path: Path, leaf: Any) -> None:

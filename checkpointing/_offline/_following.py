@@ -70,6 +70,7 @@ class _Watcher:
     def __init__(self, shelf: Shelf, start: int) -> None:
         self.shelf, self._start = shelf, start
         self._done: set[str] = set()
+        self._last = ""  # The id of the save that was found last.
         self._claimant: _Claimant | None = None
         self._warned: set[str] = set()
 
@@ -98,8 +99,14 @@ class _Watcher:
                 self._warn(f"Skipping step {step.number}: {step.damage}.")
             elif step.number >= self._start and step.save and step.save.id not in self._done:
                 self._done.add(step.save.id)
+                self._last = step.save.id
                 return shelf.found(step)
         return closed
+
+    def look_again(self) -> None:
+        """The last step has vanished. It may only have moved, as another save took its place."""
+        self._done.discard(self._last)
+        self.shelf.directory.forget()
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -152,7 +159,7 @@ def _follow(watcher: _Watcher, readers: Readers, patience: float) -> Iterator[Re
                     restored = [readers.read(found)]
                 except Gone as error:
                     logging.warning("%s Going on with the next step.", error)
-                    watcher.shelf.directory.forget()
+                    watcher.look_again()
                     continue
             yield restored.pop()  # Holds no reference, or the next step would double the memory.
 

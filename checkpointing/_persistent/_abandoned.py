@@ -16,7 +16,7 @@ def remove_abandoned(store: Store, name: str, save: SaveInfo) -> None:
         return _bucket_owner.delete_listed(store, name, stamps)
     if not name.startswith(f"{_steps.ASIDE}/"):
         # Out of the job's reach first, so that the job cannot replace it after the check.
-        moved = _steps.move_aside(store, name, name)
+        moved = _steps.move_to(store, _steps.ASIDE, name, posixpath.basename(name))
         try:
             _check(store, moved, save)
         except CheckpointError:

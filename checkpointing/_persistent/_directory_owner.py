@@ -6,6 +6,7 @@ gate. A successor removes the gate, so a replaced job's renames fail. (Renaming 
 be enough on NFS, where a client can go on using a directory under its old name.)
 """
 
+import contextlib
 import os
 import pathlib
 import re
@@ -61,7 +62,9 @@ class DirectoryOwner(Owner):
             names = os.listdir(path)
         for name in names:
             if name.startswith(_GOING_ASIDE):
-                _steps.move_aside(store, f"{gate}/{name}", name.removeprefix(_GOING_ASIDE))
+                _steps.move_to(
+                    store, _steps.ASIDE, f"{gate}/{name}", name.removeprefix(_GOING_ASIDE)
+                )
             else:
                 store.delete(f"{gate}/{name}")
 
@@ -109,15 +112,23 @@ class DirectoryOwner(Owner):
         store = self._store
         store.write(f"{place.directory}/{COMMIT}", _steps.marker("Committed", ""))
         inside = self._take_in(place.directory)
-        if os.path.lexists(store.url(name)):
-            self._move_aside(name)
-        store.rename(inside, name)
+        if not os.path.lexists(store.url(name)):
+            return store.rename(inside, name)
+        # Nobody reads the gate, so the new step must count elsewhere before the old one goes.
+        # The last rename passes no gate, but it fails if a successor has touched either place.
+        waiting = _steps.move_to(store, _steps.REPLACED, inside, name)
+        self._move_aside(name)
+        store.rename(waiting, name)
+        with contextlib.suppress(OSError):
+            os.rmdir(store.url(os.path.dirname(waiting)))
 
     def set_aside(self, step: Step) -> None:
         self._move_aside(step.name)
 
-    def _move_aside(self, name: str) -> None:
-        _steps.move_aside(self._store, self._take_in(name, f"{_GOING_ASIDE}{name}"), name)
+    def _move_aside(self, path: str) -> None:
+        name = os.path.basename(path)
+        inside = self._take_in(path, f"{_GOING_ASIDE}{name}")
+        _steps.move_to(self._store, _steps.ASIDE, inside, name)
 
     def delete(self, step: Step) -> None:
         self._store.delete(self._take_in(step.name))

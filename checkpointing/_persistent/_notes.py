@@ -85,8 +85,11 @@ class Notes:
                 return _base.decode_record(data, self._store.url(_path(kind, name)), kind)
         return None
 
+    def names(self, kind: type[Note]) -> list[str]:
+        return self._store.keys(_path(kind, ""))
+
     def all(self, kind: type[N]) -> dict[str, N]:
-        found = {name: self.read(kind, name) for name in self._store.keys(_path(kind, ""))}
+        found = {name: self.read(kind, name) for name in self.names(kind)}
         return {name: note for name, note in found.items() if note is not None}
 
     def remove(self, kind: type[Note], name: str) -> None:

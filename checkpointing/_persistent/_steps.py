@@ -28,7 +28,7 @@ from muster.checkpointing._persistent._store import Store
 from muster.checkpointing._persistent._stored_step import SUMMARY, Summary
 
 ASIDE = "muster-abandoned"  # Holds the steps that no longer count, where Orbax does not look.
-# In an object store, holds a step that still counts while another save is written in its place.
+# While one save of a step takes the place of another, holds the one that must count meanwhile.
 REPLACED = "muster-replaced"
 STARTED = f"{OWN_ITEM}/started"  # In an object store, names the upload that may commit the step.
 # Orbax takes a directory with this in its name for an unfinished one.
@@ -166,9 +166,9 @@ def files_with_metrics(store: Store, step: Step, save: SaveInfo) -> dict[str, by
     return files
 
 
-def move_aside(store: Store, path: str, name: str) -> str:
-    """On a file system, makes the directory at `path` the displaced step `name`."""
-    folder = f"{ASIDE}/{_model.new_id()}"
+def move_to(store: Store, place: str, path: str, name: str) -> str:
+    """On a file system, makes the directory at `path` the step `name` in `ASIDE` or `REPLACED`."""
+    folder = f"{place}/{_model.new_id()}"
     with store.errors(folder):
         os.makedirs(store.url(folder))
     store.rename(path, f"{folder}/{name}")
@@ -187,8 +187,9 @@ def moved_to(store: Store, place: str) -> list[tuple[str, int]]:
     return sorted(found)
 
 
-def displaced_steps(store: Store) -> list[Step]:
-    return [inspect_step(store, *pair) for pair in moved_to(store, ASIDE)]
+def displaced_steps(store: Store, number: int | None = None) -> list[Step]:
+    pairs = moved_to(store, ASIDE)
+    return [inspect_step(store, *pair) for pair in pairs if number in (None, pair[1])]
 
 
 def counting(steps: list[Step], timeline: Timeline) -> list[Step]:

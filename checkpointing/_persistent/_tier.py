@@ -9,7 +9,7 @@ from absl import logging
 
 from muster.checkpointing._base import CheckpointError, Permanent, PersistentCheckpointOptions
 from muster.checkpointing._model import Listing, SaveInfo, Timeline, retained
-from muster.checkpointing._persistent import _conventions, _owner, _steps
+from muster.checkpointing._persistent import _abandoned, _conventions, _owner, _steps
 from muster.checkpointing._persistent._bucket_owner import BucketOwner
 from muster.checkpointing._persistent._directory_owner import DirectoryOwner
 from muster.checkpointing._persistent._notes import Closed, Notes
@@ -195,11 +195,19 @@ class PersistentTier:
             self._spared = self.notes.claimed([step.save for step in doomed if step.save])
             for step in doomed:
                 if step.save not in self._spared:
-                    self._directory.forget(step.name)
-                    self._owner.delete(step)
+                    self._delete(step, timeline)
         except Exception as error:  # The user's policy may raise too. The next upload tries again.
             logging.warning("Could not delete an old step: %s", describe_error(error))
         return kept
+
+    def _delete(self, step: Step, timeline: Timeline) -> None:
+        """The earlier saves that it has replaced go with it. What a rollback abandoned stays."""
+        assert step.save
+        for old in _steps.displaced_steps(self.store, step.number) if step.save.revision else ():
+            if old.save and old.run == self._run and timeline.counts(old.save):
+                _abandoned.remove_abandoned(self.store, old.name, old.save)
+        self._directory.forget(step.name)
+        self._owner.delete(step)
 
     def delete(self, timeline: Timeline, saves: Sequence[SaveInfo]) -> None:
         """Records a timeline that lacks the saves, and then deletes them."""
@@ -210,8 +218,7 @@ class PersistentTier:
             self._listed, ids = timeline, {save.id for save in saves}
             for step in steps:
                 if step.save and step.save.id in ids and not step.stray:
-                    self._directory.forget(step.name)
-                    self._owner.delete(step)
+                    self._delete(step, timeline)
 
     def may_own(self) -> bool:
         """False once another job has replaced this one."""
@@ -229,6 +236,9 @@ class PersistentTier:
                 if self._spared:
                     self._retain()
                 if run_is_over and self._listed:
+                    for name in self.notes.names(Closed):
+                        if name != self._listed.id:
+                            self.notes.remove(Closed, name)
                     write = self.notes.write_after_success if if_successful else self.notes.write
                     write(self._listed.id, Closed())
         except CheckpointError as error:

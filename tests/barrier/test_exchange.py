@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from jax._src import distributed
 
 from muster import barrier, testing
 
@@ -28,6 +29,7 @@ def test_values_arrive_as_they_were_sent():
         None,
         True,
         2**80,
+        "é\ud83d\ude00",
         -0.0,
         "é\n\0",
         b"\xff\n",
@@ -66,6 +68,22 @@ def test_a_value_that_cannot_be_sent_fails_on_every_member():
             barrier.all_gather(bad if jax.process_index() else 0, "values")
     big = bytes(2**20 - 100)
     assert barrier.all_gather(big, "values") == {0: big, 1: big}
+
+
+@on_two
+def test_an_array_that_would_arrive_as_another_is_refused():
+    with pytest.raises(barrier.BarrierError, match="MaskedArray are not supported"):
+        barrier.broadcast(np.ma.masked_array([1, 2], [True, False]))
+
+
+@pytest.mark.compat
+@on_two
+def test_exchanges_under_ever_new_names_leave_no_values_at_the_coordinator():
+    for step in range(20):
+        assert barrier.all_gather(step, f"loss-{step}") == {0: step, 1: step}
+    barrier.wait()
+    assert not distributed.global_state.client.key_value_dir_get_bytes("muster/values")
+    barrier.wait()
 
 
 @on_two

@@ -57,8 +57,8 @@ def saves_in(url):
     return found
 
 
-def save(manager, step, value):
-    manager.save(step, {"array": s.values(value, (3,)), "value": value}, force=True)
+def save(manager, step, value, force=True):
+    manager.save(step, {"array": s.values(value, (3,)), "value": value}, force=force)
 
 
 def restore(manager, step=None):
@@ -74,10 +74,10 @@ def replace_a_job_paused_at(root, url, point, same_step):
     with contextlib.ExitStack() as stack:
         for owner, name in CHANGES:
             stack.enter_context(pause.hook(owner, name))
-        stale = s.manager(root, store=url, hosts=["stale"], max_to_keep=1)
+        stale = s.manager(root, store=url, hosts=["stale"], every=2, max_to_keep=1)
         restore(stale, 2)
         pause.store = stale._session.job.persistent.store
-        save(stale, 4, 104)
+        save(stale, 4, 104, force=False)
 
         def close():
             with contextlib.suppress(CheckpointError):
@@ -86,13 +86,15 @@ def replace_a_job_paused_at(root, url, point, same_step):
         closing = threading.Thread(target=close, daemon=True)
         closing.start()
         until(lambda: pause.reached.is_set() or not closing.is_alive())
-        with s.crashing(root, store=url, hosts=["successor"]) as successor:
+        with s.crashing(root, store=url, hosts=["successor"], every=2) as successor:
             if restore(successor).step == 4 and 2 in successor.all_steps():
                 restore(successor, 2)
             if same_step:
-                save(successor, 4, 204)
+                save(successor, 4, 204, force=successor.latest_step() == 4)
             else:
-                successor.save(5, {})  # It takes over, and uploads nothing.
+                successor.save(
+                    successor.latest_step() + 1, {}
+                )  # It takes over, and uploads nothing.
         before = saves_in(url)
         pause.over.set()
         closing.join(120)

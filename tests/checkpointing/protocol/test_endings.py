@@ -206,12 +206,13 @@ def test_a_failure_that_no_call_can_raise_makes_the_exit_status_1(tmp_path, proc
         tmp_path,
         processes,
         f"""
+        import numpy
         from tests.checkpointing import seams
 
         def train():
             manager = s.manager(root)
-            manager.save(1, [jax.numpy.ones(2)])
-            manager.save(2, [jax.numpy.ones(2) / (ending != "bad numbers")])
+            manager.save(1, [numpy.ones(2)])
+            manager.save(2, [numpy.full(2, numpy.inf if ending == "bad numbers" else 2)])
             return manager
 
         ending, outage = {ending!r}, contextlib.ExitStack()

@@ -211,7 +211,7 @@ def test_exiting_without_close_never_hangs(tmp_path):
         """,
     )
     statuses, outputs = run_to_the_end(script, 2, timeout=60)
-    assert statuses == [0, 0], outputs
+    assert statuses == [0, 1] and "Cannot save step 2" in outputs[1], outputs
 
 
 @on_two

@@ -1,6 +1,8 @@
 """A second save of the latest step, and a save after a look at an earlier one."""
 
+import os
 import time
+from unittest import mock
 
 import fsspec
 import jax
@@ -51,6 +53,30 @@ def test_a_forced_save_replaces_a_step_in_a_bucket_and_a_failed_one_loses_nothin
     with s.manager(tmp_path, store=bucket) as manager:
         s.check(manager, 5, salt=50)
     s.recover(tmp_path, 5, salt=50, store=bucket, hosts=["new"])
+
+
+def test_a_step_is_in_the_store_at_every_instant_of_its_replacement(tmp_path):
+    rename, seen = os.rename, []
+
+    def look_after(*paths):
+        rename(*paths)
+        seen.append(load(tmp_path / "store").state["step"])
+
+    with s.manager(tmp_path, every=1, asynchronous=False) as manager:
+        s.save(manager, [1, 5])
+        with mock.patch("os.rename", look_after):
+            manager.save(5, s.state(55), force=True)
+    assert set(seen) == {5, 55} and seen == sorted(seen)
+
+
+def test_neither_replaced_saves_nor_the_notes_of_ended_jobs_pile_up(tmp_path):
+    for step in range(5):
+        with s.manager(tmp_path, every=1, max_to_keep=2, asynchronous=False) as manager:
+            manager.save(step, {"step": step})
+            manager.save(step, {"step": step + 100}, force=True)
+    assert sorted(s.stored_values(tmp_path / "store").values()) == [3, 4, 103, 104]
+    assert len(list(tmp_path.glob("store/muster-*ed/*"))) == 2
+    assert len(list(tmp_path.glob("store/muster-notes/closed/*"))) == 1
 
 
 def test_a_forced_save_of_the_same_state_uploads_nothing_again(tmp_path):
