@@ -4,7 +4,7 @@ VENV ?= .venv
 # Tests spend much of their time waiting for other processes.
 WORKERS ?= 3
 BIN := $(VENV)/bin
-PACKAGES := runtime barrier checkpointing testing cli
+PACKAGES := runtime barrier checkpointing launcher testing cli
 
 .PHONY: demo test lint docs reference pins
 

@@ -22,10 +22,10 @@ import psutil
 
 from benchmarks import common, crowds
 from muster import barrier
-from muster.runtime._cluster import read_status
+from muster.launcher._internal import read_status
 from tests.helpers import ROOT, unsupervised, until, write_script
-from tests.runtime.cluster import rig as rigs
-from tests.runtime.cluster.simulation import Cost, simulate
+from tests.launcher import rig as rigs
+from tests.launcher.simulation import Cost, simulate
 
 PATIENCE = 120
 

@@ -21,27 +21,27 @@ import time
 import psutil
 
 from benchmarks import common
-from muster.runtime._cluster._board import Board
-from muster.runtime._cluster._launcher import Launcher
-from muster.runtime._cluster._network import Network
-from muster.runtime._cluster._records import (
+from muster.launcher._agreement._launcher import Launcher
+from muster.launcher._agreement._log import RendezvousLog
+from muster.launcher._agreement._network import Network
+from muster.launcher._agreement._term import LogTerm
+from muster.launcher._records import (
     FORMAT,
     Cause,
     Details,
-    Entry,
     Envelope,
     Host,
-    Report,
+    HostReport,
+    LogEntry,
     Seat,
     Settings,
     seal,
 )
-from muster.runtime._cluster._term import Term
 from muster.runtime._monitor import _wire
 from muster.runtime._monitor._clock import Clock
 from muster.runtime._monitor._hub import Hub
 from muster.runtime._monitor._verdict import Place, Timer
-from tests.runtime.cluster import simulation
+from tests.launcher import simulation
 
 KEY, LOOPBACK, PATIENCE = b"key", "127.0.0.1", 30
 
@@ -106,11 +106,11 @@ class Trainer(simulation.Node):
 async def lead(pipe, settings):
     network, world = Network(LOOPBACK, KEY), simulation.World(settings)
     me, trainer, members = network.me, Trainer(world, "leader"), pipe.recv()
-    board = Board(simulation.Files(world, trainer), KEY)
+    log = RendezvousLog(simulation.Files(world, trainer), KEY)
     head = FORMAT, "job"
-    opening = Entry(*head, 0, "open", time.time(), settings.shape, me)
-    entry = Entry(*head, 1, "attempt", time.time(), settings.shape, me, size=settings.most)
-    parts = board, trainer, network.send, lambda text: None, Clock()
+    opening = LogEntry(*head, 0, "open", time.time(), settings.shape, me)
+    entry = LogEntry(*head, 1, "attempt", time.time(), settings.shape, me, size=settings.most)
+    parts = log, trainer, network.send, lambda text: None, Clock()
     trainer.launcher = launcher = Launcher(settings, me, opening, *parts)
     launcher.adopt(entry, Seat(0, ()), Details((me, *members)))
     asyncio.get_running_loop().call_later(1, pipe.send, entry)
@@ -132,9 +132,9 @@ class Launchers(Crowd):
         self._leader = entry.leader.address, entry.leader.port
         self._patience, self._sealed = [], {}
         for n, host in enumerate(hosts):
-            self._patience.append(Term(settings, host, entry, Seat(n + 1, ()), None, 0).patience)
+            self._patience.append(LogTerm(settings, host, entry, Seat(n + 1, ()), None, 0).patience)
             for state in ("stopping", "ready"):
-                report = Report(state, 1, True, cause=cause if n < failing else None)
+                report = HostReport(state, 1, True, cause=cause if n < failing else None)
                 self._sealed[n, state] = seal(KEY, Envelope(entry.job, entry.index, host, report))
         self._states, self._heard, self.seated = {}, {}, {}
         self.reports = self.silence = 0

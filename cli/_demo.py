@@ -16,7 +16,7 @@ import typer
 
 from muster import testing
 from muster.cli import _terminal
-from muster.runtime import _internal as _runtime
+from muster.launcher import _internal as _launcher
 from muster.runtime._internal import Point, describe_size
 
 PROCESSES, VICTIM = 4, 2
@@ -50,8 +50,8 @@ class Attempt:
         arguments += ["--local", str(root / "host-{process}"), "--weights", str(root / "weights")]
         arguments += ["--persistent", str(root / "persistent")]
         self._hangs = bool(fault and fault[1] == signal.SIGSTOP)
-        timeouts = _runtime.Timeouts(hang=_HANG_TIMEOUT * self._hangs)
-        self.job = _runtime.LocalJob(
+        timeouts = _launcher.Timeouts(hang=_HANG_TIMEOUT * self._hangs)
+        self.job = _launcher.LocalJob(
             arguments, PROCESSES, self._on_line, _ENVIRONMENT, (), Point.MANAGER, timeouts
         )
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from muster.runtime._internal import Status, printable
+from muster.launcher._internal import JobStatus
+from muster.runtime._internal import printable
 
 Events = list[dict[str, Any]]
 
@@ -55,7 +56,7 @@ def draw_demo(
     figure.savefig(path, dpi=110)
 
 
-def draw_status(path: pathlib.Path, status: Status) -> None:
+def draw_status(path: pathlib.Path, status: JobStatus) -> None:
     """The step over time, above a bar that shows where the time went."""
     unit, scale = ("hours", 3600) if status.seconds > 7200 else ("seconds", 1)
     figure = Figure(figsize=(8, 3.8), layout="constrained")

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from muster.cli import _terminal
+from muster.launcher import _internal as _launcher
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import Point
 
@@ -97,10 +98,10 @@ def run(
         raise _terminal.UsageError(f"{script} is not a file. Give the path of a Python script.")
     arguments = ["-m", script] if module else [os.path.abspath(script)]
     arguments += args or []
-    timeouts = _runtime.Timeouts(
+    timeouts = _launcher.Timeouts(
         _seconds("--hang-timeout", hang_timeout), _seconds("--start-timeout", start_timeout)
     )
-    launch = functools.partial(_runtime.LocalJob, arguments, processes, _echo, timeouts=timeouts)
+    launch = functools.partial(_launcher.LocalJob, arguments, processes, _echo, timeouts=timeouts)
     if rendezvous is None:
         flags = {"--hosts": hosts, "--address": address, "--host-timeout": host_timeout}
         for flag, value in (flags | {"--grow": grow or None}).items():
@@ -111,35 +112,35 @@ def run(
         raise typer.Exit(_run_here(launch, processes, restarts, _FURTHEST[spare]))
 
     least, most = _host_range("1" if hosts is None else hosts)
-    settings = _runtime.Settings(
+    settings = _launcher.Settings(
         least=least,
         most=most,
         processes=processes,
         script=_runtime.printable(os.path.basename(script)),
         restarts=restarts,
         grow=grow,
-        timeout=_seconds("--host-timeout", host_timeout, least=1) or _runtime.Settings.timeout,
-        launch=_runtime.launch_name(os.environ, arguments),
+        timeout=_seconds("--host-timeout", host_timeout, least=1) or _launcher.Settings.timeout,
+        launch=_launcher.launch_name(os.environ, arguments),
     )
 
-    def start(held_at: Point) -> _runtime.LocalJob:
+    def start(held_at: Point) -> _launcher.LocalJob:
         return launch(held_at=held_at, whole=False)
 
     raise typer.Exit(
-        _runtime.run_host(settings, rendezvous, address, start, _FURTHEST[spare], _say)
+        _launcher.run_host(settings, rendezvous, address, start, _FURTHEST[spare], _say)
     )
 
 
 def _run_here(
-    launch: Callable[..., _runtime.LocalJob], processes: int, restarts: int, furthest: Point | None
+    launch: Callable[..., _launcher.LocalJob], processes: int, restarts: int, furthest: Point | None
 ) -> int:
     with tempfile.TemporaryDirectory(prefix="muster-cache-") as cache:
         shared = _runtime.cache_variables(cache, processes) if restarts else {}
 
-        def start(attempt: int, held_at: Point | None) -> _runtime.LocalJob:
+        def start(attempt: int, held_at: Point | None) -> _launcher.LocalJob:
             return launch(shared | {"MUSTER_RESTART_COUNT": str(attempt)}, held_at=held_at)
 
-        failure = _runtime.supervise(start, restarts, furthest, _say)
+        failure = _launcher.supervise(start, restarts, furthest, _say)
     return failure.exit_code if failure else 0
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from muster.cli import _terminal
-from muster.runtime import _internal as _runtime
+from muster.launcher import _internal as _launcher
 
 _MOST_NAMES = 16
 
@@ -22,7 +22,7 @@ def status(
 ) -> None:
     """Show a job's hosts, its step, and what each restart has cost, live or afterwards."""
     _terminal.check_figure(figure)
-    job = _runtime.read_status(directory)
+    job = _launcher.read_status(directory)
     if as_json:
         _terminal.print_json(dataclasses.asdict(job))
     else:
@@ -33,7 +33,7 @@ def status(
         _figure.draw_status(figure, job)
 
 
-def _print(job: _runtime.Status) -> None:
+def _print(job: _launcher.JobStatus) -> None:
     state = f"failed with status {job.exit_status}" if job.exit_status else job.state
     step = "" if job.step is None else f", at step {job.step}"
     _terminal.say(f"State: {state}{step}{job.message and ': '}{job.message}")
@@ -55,7 +55,7 @@ def _print(job: _runtime.Status) -> None:
         )
 
 
-def _row(restart: _runtime.Restart) -> list[object]:
+def _row(restart: _launcher.Restart) -> list[object]:
     seconds = [*restart.seconds_lost.values(), sum(restart.seconds_lost.values())]
     facts = _duration(restart.time), restart.step, restart.restored_step, restart.hosts
     return [*facts, *(f"{part:.1f}" for part in seconds), restart.host, restart.cause]

@@ -1,7 +1,6 @@
 """All that Muster's other packages may use of `runtime`, beyond its public names."""
 
 from muster.runtime._checks import check_integer, check_seconds
-from muster.runtime._cluster import Restart, Settings, Status, launch_name, read_status, run_host
 from muster.runtime._compilation import cache_variables
 from muster.runtime._devices import slice_of
 from muster.runtime._ids import look_up_ids, process_index, publish_id
@@ -32,7 +31,15 @@ from muster.runtime._lifecycle import (
     run_after_success,
     uncaught_error,
 )
-from muster.runtime._monitor import describe_stack
+from muster.runtime._monitor import (
+    HANG_STATUS,
+    NO_STEP,
+    PAGE,
+    Clock,
+    Pulse,
+    describe_stack,
+    new_page,
+)
 from muster.runtime._monitored import (
     hold,
     holding,
@@ -43,10 +50,11 @@ from muster.runtime._monitored import (
     start_monitor_for_launcher,
 )
 from muster.runtime._placement import is_key
-from muster.runtime._rendezvous import route_to
+from muster.runtime._rendezvous import LOOPBACK, route_to
+from muster.runtime._rendezvous import join as join_address
+from muster.runtime._rendezvous import reserve as reserve_port
 from muster.runtime._spare import Point, hold_spare_at, invite_spare
 from muster.runtime._stores import describe_store_error, store_root, store_spec
-from muster.runtime._supervisor import Failure, LocalJob, Timeouts, supervise
 from muster.runtime._text import (
     describe_error,
     describe_hosts,

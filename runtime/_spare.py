@@ -24,7 +24,7 @@ class Point(enum.IntEnum):
 
 
 def launcher() -> Any:
-    """The link to the supervisor, if that has started this process."""
+    """The link to `muster run`, if that has started this process."""
     module = sys.modules.get("_muster_bootstrap")
     return module.launcher if module else None
 

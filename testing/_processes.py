@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import connection as ipc
 from typing import Any
 
-from muster.runtime import _internal as _runtime
+from muster.launcher import _internal as _launcher
 from muster.runtime._internal import check_integer, check_seconds, describe_processes
 from muster.testing import _messages
 from muster.testing._faults import Fault, Kill
@@ -128,7 +128,7 @@ class _Pool:
         self._lines = [collections.deque[str](maxlen=_KEPT_LINES) for _ in range(size)]
         self._connections, theirs = zip(*(ipc.Pipe() for _ in range(size)), strict=True)
         descriptors = [end.fileno() for end in theirs]
-        self._job = _runtime.LocalJob(
+        self._job = _launcher.LocalJob(
             ["-m", "muster.testing._worker", *map(str, descriptors)],
             size,
             self._on_line,
@@ -177,7 +177,7 @@ class _Pool:
 
     def _check_deaths(self, faults: Sequence[Fault], timeout: float) -> None:
         try:
-            death = self._job.wait(timeout) or _runtime.Failure(0, 0)
+            death = self._job.wait(timeout) or _launcher.FailedProcess(0, 0)
         except TimeoutError:
             return
         kills = [f for f in faults if isinstance(f, Kill) and f.process == death.process]

@@ -12,7 +12,8 @@ import time
 import psutil
 import pytest
 
-from muster.runtime import _rendezvous, _supervisor
+from muster.launcher._internal import LocalJob
+from muster.runtime import _rendezvous
 
 ROOT = pathlib.Path(__file__).parent.parent
 MUSTER = [sys.executable, "-m", "muster.cli"]
@@ -76,7 +77,7 @@ def command(*arguments, timeout=180, **environment):
 def run_to_the_end(script, processes, *arguments, timeout=90, **environment):
     """Lets every process end by itself, unlike a launcher. Returns each one's status and output."""
     lines = [[] for _ in range(processes)]
-    with _supervisor.LocalJob(
+    with LocalJob(
         [str(script), *map(str, arguments)],
         processes,
         lambda process, line: lines[process].append(line),

@@ -17,6 +17,7 @@ EXPORTS = {
     "LocalCheckpointOptions PersistentCheckpointOptions Restored SaveStats follow load",
     "testing": "Delay Kill Killed ProcessFailure damage_file isolated_barriers multiprocess "
     "reuse_processes run wipe_host",
+    "launcher": "",
     "cli": "",
 }
 
@@ -58,3 +59,11 @@ def test_importing_starts_no_back_end_and_no_orbax():
         "print(xla_bridge.backends_are_initialized(), 'orbax' in sys.modules)"
     )
     assert command(sys.executable, "-c", code).stdout.split() == ["False", "False"]
+
+
+def test_a_trainer_does_not_import_the_launcher():
+    code = (
+        "import sys, muster.runtime, muster.barrier, muster.checkpointing;"
+        "print([name for name in sys.modules if name.startswith('muster.launcher')])"
+    )
+    assert command(sys.executable, "-c", code).stdout == "[]\n"

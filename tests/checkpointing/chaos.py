@@ -15,7 +15,7 @@ import signal
 import tempfile
 import time
 
-from muster.runtime import _supervisor
+from muster.launcher._internal import LocalJob
 from tests.checkpointing import scenario as s
 from tests.checkpointing.chaos_job import MILESTONES, PROCESSES, SALT_STRIDE
 from tests.helpers import ONE_DEVICE, ROOT, until
@@ -23,7 +23,7 @@ from tests.helpers import ONE_DEVICE, ROOT, until
 WEIGHTS = {"kills": 5, "pauses": 2, "exits": 2, "takeovers": 2}
 
 
-class Job(_supervisor.LocalJob):
+class Job(LocalJob):
     def __init__(self, **settings):
         self.events, self.lines, self.salt = collections.defaultdict(list), [], settings["salt"]
         arguments = ["-m", "tests.checkpointing.chaos_job", json.dumps(settings)]

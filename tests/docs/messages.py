@@ -6,9 +6,10 @@ import re
 
 from tests.helpers import ROOT
 
-PACKAGES = ("runtime", "barrier", "checkpointing", "testing", "cli")
+PACKAGES = ("runtime", "barrier", "checkpointing", "launcher", "testing", "cli")
 # Calls that report a fault, and variables that hold a message on its way to one.
 _REPORTERS = re.compile(r".*(Error|Timeout|Damage|Unreachable)|warning|error|exception|_?warn")
+_NEWS = {"say", "_say", "give_up"}
 _VARIABLES = {"message", "text", "problem", "cause"}
 
 
@@ -39,8 +40,9 @@ def _reported(path, node):
         case ast.Call(ast.Attribute(ast.Name("logging"), name), [_, message, *_]) if "log" in name:
             return message  # It follows the level.
         case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *_]):
-            # In `runtime`, `say` reports what has happened to a job. In `cli` it prints results.
-            is_news = path.parts[0] == "runtime" and name in ("say", "_say", "give_up")
+            # In `launcher` and `runtime`, `say` reports what has happened to a job. In `cli` it
+            # prints results.
+            is_news = path.parts[0] in ("launcher", "runtime") and name in _NEWS
             return first if is_news or _REPORTERS.fullmatch(name) else None
         case ast.Assign([ast.Name(name)], value) if (
             name in _VARIABLES and path.name != "_figure.py"

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from muster.runtime._cluster import read_status
+from muster.launcher._internal import read_status
 from tests import hosts
 from tests.helpers import ROOT, command, need, until, write_script
 from tests.runtime.launching import JOB, OPEN_MPI, ranks_that_met, two_jobs_at_once

@@ -8,9 +8,10 @@ import signal
 
 import pytest
 
-from muster.runtime._cluster import _policy, _term
-from muster.runtime._cluster._records import Host, Settings
-from tests.runtime.cluster.simulation import simulate
+from muster.launcher import _policy
+from muster.launcher._agreement import _term
+from muster.launcher._records import Host, Settings
+from tests.launcher.simulation import simulate
 
 SEEDS = 5
 

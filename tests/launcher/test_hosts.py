@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.helpers import MUSTER, command, gone, until
-from tests.runtime.cluster.rig import Rig, muster
+from tests.launcher.rig import Rig, muster
 
 
 def status(root, *options):

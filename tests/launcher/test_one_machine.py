@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from muster.runtime import _supervisor
+from muster.launcher import _internal as _launcher
 from muster.runtime._spare import Point
 from tests.helpers import MUSTER, ONE_DEVICE, command, gone, until, write_script
 
@@ -195,9 +195,9 @@ def test_a_job_goes_on_without_a_spare_that_cannot_start_or_is_not_needed(tmp_pa
         attempts.append(attempt)
         if held_at:
             raise OSError("no more processes")
-        return _supervisor.LocalJob([str(script), str(preempted)], 1, print, ONE_DEVICE)
+        return _launcher.LocalJob([str(script), str(preempted)], 1, print, ONE_DEVICE)
 
-    assert _supervisor.supervise(start, 1, Point.IMPORTS, print) is None
+    assert _launcher.supervise(start, 1, Point.IMPORTS, print) is None
     assert attempts == ([0] if preempted else [0, 1])
 
 

@@ -7,9 +7,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from muster.runtime._cluster._board import Board
-from muster.runtime._cluster._files import Files, StoredFiles
-from muster.runtime._cluster._records import FORMAT, Beacon, Cause, Details, Entry, Marks
+from muster.launcher._agreement import RendezvousFiles, RendezvousLog, StoredFiles
+from muster.launcher._records import FORMAT, Beacon, Cause, Details, LogEntry, Marks
 
 _STALE = 15.0  # Seconds without a beacon after which a job is shown as silent.
 _PARTS = ("noticing", "starting", "restoring", "repeating")
@@ -30,7 +29,7 @@ class Restart:
 
 
 @dataclasses.dataclass(frozen=True)
-class Status:
+class JobStatus:
     state: str  # "waiting", "running", "restarting", "silent", "finished" or "failed".
     message: str
     exit_status: int | None
@@ -46,42 +45,44 @@ class Status:
     steps: list[tuple[float, int]]  # A few known points of the step over time.
 
 
-def read_status(directory: str) -> Status:
+def read_status(directory: str) -> JobStatus:
     return asyncio.run(status_of(StoredFiles(directory)))
 
 
-async def status_of(files: Files) -> Status:
-    board, log = Board(files, None), list[tuple[Entry, Details]]()
-    for index in reversed(await board.indices()):
-        if not (found := await board.head(index)) or not found.entry:
+async def status_of(files: RendezvousFiles) -> JobStatus:
+    log, entries = RendezvousLog(files, None), list[tuple[LogEntry, Details]]()
+    for index in reversed(await log.indices()):
+        if not (found := await log.head(index)) or not found.entry:
             raise ValueError(
                 f"Entry {index} of {files.root}/log is damaged, or not in format {FORMAT}. "
                 "If a later release of Muster wrote it, use that one."
             )
-        log.insert(0, (found.entry, await board.details(index)))
+        entries.insert(0, (found.entry, await log.details(index)))
         if found.entry.kind == "open":
             break
-    if not log:
+    if not entries:
         raise ValueError(
             f"{files.root} holds no job. Give the directory of `muster run --rendezvous`."
         )
-    return summarise(log, await board.beacons(log[-1][0].index), time.time())
+    return summarise(entries, await log.beacons(entries[-1][0].index), time.time())
 
 
-class _Attempt(NamedTuple):
-    entry: Entry
+class _LoggedAttempt(NamedTuple):
+    entry: LogEntry
     cause: Cause | None  # Of the restart that began it.
     marks: Marks
 
 
-def summarise(log: Sequence[tuple[Entry, Details]], beacons: list[Beacon], now: float) -> Status:
-    last, details = log[-1]
+def summarise(
+    entries: Sequence[tuple[LogEntry, Details]], beacons: list[Beacon], now: float
+) -> JobStatus:
+    last, details = entries[-1]
     beacon = beacons[-1] if beacons and last.kind != "end" else None
     # An attempt's marks are in the entry after it, or for the latest, in its leader's beacon.
-    marks = [*(details.marks for _, details in log[1:]), beacon.marks if beacon else Marks()]
+    marks = [*(details.marks for _, details in entries[1:]), beacon.marks if beacon else Marks()]
     attempts = [
-        _Attempt(entry, details.cause, own)
-        for (entry, details), own in zip(log, marks, strict=True)
+        _LoggedAttempt(entry, details.cause, own)
+        for (entry, details), own in zip(entries, marks, strict=True)
         if entry.kind == "attempt"
     ]
     end = max(last.time, beacon.time if beacon else 0)
@@ -101,7 +102,7 @@ def summarise(log: Sequence[tuple[Entry, Details]], beacons: list[Beacon], now: 
         wasted += max(0, end - (attempts[-1].marks.progressed or end))
     steps = [(round(at - start, 3), step) for a in attempts for at, step in _points(a.marks)]
     measured = steps and end > start
-    return Status(
+    return JobStatus(
         state=state,
         message=message,
         exit_status=last.status if last.kind == "end" else None,
@@ -118,7 +119,9 @@ def summarise(log: Sequence[tuple[Entry, Details]], beacons: list[Beacon], now: 
     )
 
 
-def _restart(before: _Attempt, after: _Attempt, start: float, fault: float, end: float) -> Restart:
+def _restart(
+    before: _LoggedAttempt, after: _LoggedAttempt, start: float, fault: float, end: float
+) -> Restart:
     cause, marks = after.cause or Cause("failed", "", fault, fault), after.marks
     stages = [cause.noticed, marks.restoring or marks.stepped, marks.restored or marks.stepped]
     times = [fault, *(min(stage or end, end) for stage in [*stages, marks.caught_up])]
@@ -142,7 +145,7 @@ def _points(marks: Marks) -> Iterator[tuple[float, int]]:
         yield marks.progressed, marks.step
 
 
-def _state(last: Entry, beacon: Beacon | None, silence: float) -> tuple[str, str]:
+def _state(last: LogEntry, beacon: Beacon | None, silence: float) -> tuple[str, str]:
     if last.kind == "end":
         return "failed" if last.status else "finished", last.text
     if silence > _STALE:

@@ -8,24 +8,21 @@ import time
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from muster.runtime import _rendezvous
-from muster.runtime._cluster._records import Cause, Marks
-from muster.runtime._monitor import NO_STEP, Pulse
-from muster.runtime._spare import Point
-from muster.runtime._supervisor import Failure, LocalJob, Place
-from muster.runtime._text import describe_error
+from muster.launcher._local_job import Assignment, FailedProcess, LocalJob
+from muster.launcher._records import Cause, Marks
+from muster.runtime._internal import NO_STEP, Point, Pulse, describe_error, reserve_port
 
 _POLL = 0.02
 _TO_CLOSE = 30.0
 
-State = Literal["running", "stopping", "ready"]
-Start = Callable[[Point], LocalJob]
+KeeperState = Literal["running", "stopping", "ready"]
+StartJob = Callable[[Point], LocalJob]
 
 
-class Processes(Protocol):
+class Keeper(Protocol):
     """What a launcher needs of them. The other attributes are those of the latest `start`."""
 
-    state: State
+    state: KeeperState
     port: int  # Free for the next attempt's coordinator.
     done: bool
     cause: Cause | None
@@ -33,7 +30,7 @@ class Processes(Protocol):
 
     def marks(self) -> Marks: ...
 
-    def start(self, place: Place, reached: int | None) -> None: ...
+    def start(self, place: Assignment, reached: int | None) -> None: ...
 
     def stop(self) -> None: ...
 
@@ -43,12 +40,12 @@ class Processes(Protocol):
     def send_signal(self, number: int, ending: bool) -> None: ...
 
 
-class LocalProcesses:
+class ProcessKeeper:
     """One thread starts and closes jobs, in order. Another watches the one that is running."""
 
     def __init__(
         self,
-        start: Start,
+        start: StartJob,
         furthest: Point | None,
         restarts: bool,
         changed: Callable[[], None],
@@ -68,7 +65,7 @@ class LocalProcesses:
         self._stage: dict[str, float] = {}
         self._pulses: list[Pulse] = []
         self._ending = False
-        self.state: State = "ready"
+        self.state: KeeperState = "ready"
         self.port = self._reserve_port()
         self.done = self.under_way = False
         self.cause: Cause | None = None
@@ -85,18 +82,18 @@ class LocalProcesses:
 
     def _reserve_port(self) -> int:
         self._ports.append(holder := contextlib.ExitStack())
-        address = holder.enter_context(_rendezvous.reserve(""))
+        address = holder.enter_context(reserve_port(""))
         while len(self._ports) > 2:
             self._ports.pop(0).close()
         return int(address.rpartition(":")[2])
 
-    def start(self, place: Place, reached: int | None) -> None:
+    def start(self, place: Assignment, reached: int | None) -> None:
         self.state, self.done, self.under_way, self.cause = "running", False, False, None
         self._pulses, self._stage, self._standing_by = [], {}, None
         self.port = self._reserve_port()
         self._later(self._begin, place, reached)
 
-    def _begin(self, place: Place, reached: int | None) -> None:
+    def _begin(self, place: Assignment, reached: int | None) -> None:
         try:
             if self._spare and not self._spare.release(place):
                 self._drop_spare()
@@ -115,7 +112,7 @@ class LocalProcesses:
             self.cause = Cause("failed", text, now, now, seat=place.first // place.each)
             self._changed()
 
-    def _watch(self, job: LocalJob, place: Place, reached: int) -> None:
+    def _watch(self, job: LocalJob, place: Assignment, reached: int) -> None:
         while not job.loses_a_process(0.25 if "caught_up" in self._stage else _POLL):
             marks = self.marks()
             if marks.progressed and marks.step is not None:
@@ -203,7 +200,7 @@ class LocalProcesses:
             holder.close()
 
 
-def _cause(failure: Failure, place: Place) -> Cause:
+def _cause(failure: FailedProcess, place: Assignment) -> Cause:
     seat = None if failure.culprit is None else failure.culprit // place.each
     facts = str(failure), failure.began, failure.noticed, failure.exit_code, seat
     if failure.hang:

@@ -2,16 +2,16 @@
 
 import math
 
-from muster.runtime._cluster._leader import Leader
-from muster.runtime._cluster._policy import Next
-from muster.runtime._cluster._records import (
+from muster.launcher._agreement._leader import Leader
+from muster.launcher._policy import NextEntry
+from muster.launcher._records import (
     Beacon,
     Cause,
     Details,
-    Entry,
     Host,
+    HostReport,
     Lead,
-    Report,
+    LogEntry,
     Seat,
     Settings,
 )
@@ -21,12 +21,12 @@ _DEPUTIES = 64  # The low seats, which watch the leader as closely in a large jo
 _STAGGER = 0.2  # Seconds. Low seats take over first, and so keep the others from trying.
 
 
-class Term:
+class LogTerm:
     def __init__(
         self,
         settings: Settings,
         me: Host,
-        entry: Entry,
+        entry: LogEntry,
         seat: Seat | None,
         details: Details | None,
         now: float,
@@ -46,14 +46,14 @@ class Term:
         self.over = False  # Whether the attempt is.
         self.cause: Cause | None = None  # If the launcher itself has ended it.
         self.leader: Leader | None = None  # If this launcher leads.
-        self.proposal: Next | None = None  # The entry that it is about to append.
+        self.proposal: NextEntry | None = None  # The entry that it is about to append.
         self.alive = False  # Whether the job has shown any sign of life.
         self.done = False  # Whether this host's processes have finished.
         self.leaving = False  # Whether the launcher has had a signal to end.
 
         self.boss, self._boss_rank = entry.leader, 0  # The leader that it follows.
         self.heard, self._led = now, -math.inf  # Any sign of that leader, and its last `Lead`.
-        self.report: Report | None = None  # The last one sent, and when.
+        self.report: HostReport | None = None  # The last one sent, and when.
         self.reported = self.beaten = -math.inf
         self.addressed = -math.inf  # When a leader, whichever, last got through to it.
 

@@ -13,8 +13,10 @@ from typer.testing import CliRunner
 
 from muster.cli import _main
 from muster.cli._terminal import UsageError
-from muster.runtime._cluster import _files, _records, launch_name, read_status
-from muster.runtime._cluster._records import Envelope, Host, Lead
+from muster.launcher import _records
+from muster.launcher._agreement import _files
+from muster.launcher._internal import launch_name, read_status
+from muster.launcher._records import Envelope, Host, Lead
 from tests.helpers import MUSTER, ROOT, command, until, write_script
 
 SCRIPT = """
@@ -58,7 +60,7 @@ def test_only_holders_of_the_secret_are_heard(tmp_path):
         assert (directory / "private").stat().st_mode & 0o077 == 0
         (listener,) = psutil.Process(launcher.pid).net_connections("udp")
         head = (directory / "log" / "000000001").read_bytes()[:8192]
-        job = _records.unseal(None, head, _records.Entry).job
+        job = _records.unseal(None, head, _records.LogEntry).job
         order = Envelope(job, 1, Host("0", "stranger", "127.0.0.1", 9), Lead(-1, gathering=True))
         with socket.socket(type=socket.SOCK_DGRAM) as stranger:
             for packet in (_records.seal(b"a guess", order), b"", os.urandom(2000)):
@@ -105,7 +107,7 @@ def test_status_says_that_a_directory_holds_no_job_and_does_not_create_it(tmp_pa
 
 
 def test_status_reads_format_1():
-    status = read_status(str(ROOT / "tests" / "runtime" / "cluster" / "format-1"))
+    status = read_status(str(ROOT / "tests" / "launcher" / "fixtures" / "format-1"))
     assert (status.state, len(status.hosts)) == ("finished", 2)
     assert [restart.kind for restart in status.restarts] == ["exited"]
 

@@ -6,27 +6,28 @@ import signal
 import time
 from collections.abc import Callable
 
-from muster.runtime._cluster import _policy
-from muster.runtime._cluster._board import Board
-from muster.runtime._cluster._leader import Leader, isolation
-from muster.runtime._cluster._processes import Processes
-from muster.runtime._cluster._records import (
+from muster.launcher import _policy
+from muster.launcher._agreement._leader import Leader, isolation
+from muster.launcher._agreement._log import RendezvousLog
+from muster.launcher._agreement._poller import LogPoller, wait
+from muster.launcher._agreement._term import LogTerm
+from muster.launcher._keeper import Keeper
+from muster.launcher._local_job import Assignment
+from muster.launcher._records import (
     Beat,
     Cause,
     Details,
-    Entry,
+    EntryNews,
     Envelope,
     Host,
+    HostReport,
+    LauncherMessage,
     Lead,
-    Message,
-    News,
-    Report,
+    LogEntry,
     Seat,
     Settings,
 )
-from muster.runtime._cluster._term import Term
-from muster.runtime._cluster._visits import Visits, wait
-from muster.runtime._supervisor import ENDING, Place
+from muster.launcher._restarts import ENDING
 
 # All in seconds.
 _BEAT = 0.25
@@ -36,24 +37,24 @@ _TO_LEAVE = 30.0  # For the job's status, once this host's processes have ended 
 
 
 class Launcher:
-    """It keeps the heartbeats going, and leaves all that needs the store to its `Visits`."""
+    """It keeps the heartbeats going, and leaves all that needs the store to its `LogPoller`."""
 
     def __init__(
         self,
         settings: Settings,
         me: Host,
-        entry: Entry,
-        board: Board,
-        processes: Processes,
+        entry: LogEntry,
+        log: RendezvousLog,
+        processes: Keeper,
         send: Callable[[Host, Envelope], None],
         say: Callable[[str], None],
         clock: Callable[[], float],
     ) -> None:
-        self._settings, self._me, self._board, self._processes = settings, me, board, processes
+        self._settings, self._me, self._log, self._processes = settings, me, log, processes
         self._post, self._say, self._clock = send, say, clock
-        self._term = Term(settings, me, entry, None, None, clock())
+        self._term = LogTerm(settings, me, entry, None, None, clock())
         self._woken = asyncio.Event()
-        self._visits = Visits(self, self._term, board, clock)
+        self._poller = LogPoller(self, self._term, log, clock)
         self._status = entry.status if entry.kind == "end" else None
         self._signal, self._idle = 0, math.inf  # One that ends it, and since when it only waits.
         self._preempted = False
@@ -63,14 +64,14 @@ class Launcher:
         """Returns the job's exit status."""
         try:
             while self._status is None:
-                self._visits.check()
+                self._poller.check()
                 self._woken.clear()
                 self._tick(self._term, self._clock())
                 leader = self._term.leader
                 await wait(self._woken, _GATHERING_TICK if leader and leader.gathering else _BEAT)
             return self._status
         finally:
-            self._visits.end()
+            self._poller.end()
 
     def wake(self) -> None:
         self._woken.set()
@@ -83,7 +84,7 @@ class Launcher:
         self._processes.send_signal(number, number in ENDING)
         self.wake()
 
-    def send(self, host: Host, message: Message) -> None:
+    def send(self, host: Host, message: LauncherMessage) -> None:
         entry = self._term.entry
         if host != self._me:
             self._post(host, Envelope(entry.job, entry.index, self._me, message))
@@ -99,7 +100,7 @@ class Launcher:
             return
         term.alive = True
         match envelope.message:
-            case News(entry, seat):
+            case EntryNews(entry, seat):
                 self.adopt(entry, seat, None)
             case _ if envelope.index != term.entry.index:
                 if envelope.index < term.entry.index and term.details:
@@ -107,7 +108,7 @@ class Launcher:
             case Beat(preempted) if sender in term.beats:
                 self._preempted |= preempted
                 term.beats[sender] = now
-            case Report() as report if term.leader:
+            case HostReport() as report if term.leader:
                 term.leader.hear(sender, report, now)
                 self.send(sender, term.leader.message())
                 self.wake()
@@ -118,9 +119,9 @@ class Launcher:
         term, number = self._term, self._term.seats.get(host)
         assert term.details
         seat = None if number is None else _policy.seat_of(term.details.members, number)
-        self.send(host, News(term.entry, seat))
+        self.send(host, EntryNews(term.entry, seat))
 
-    def _obey(self, term: Term, sender: Host, lead: Lead, now: float) -> None:
+    def _obey(self, term: LogTerm, sender: Host, lead: Lead, now: float) -> None:
         if term.follow(sender, lead, now):
             term.leader = None
         term.addressed = now
@@ -135,14 +136,14 @@ class Launcher:
             term.report = self.report()
             self.send(sender, term.report)
 
-    def adopt(self, entry: Entry, seat: Seat | None, details: Details | None) -> None:
+    def adopt(self, entry: LogEntry, seat: Seat | None, details: Details | None) -> None:
         if entry.index <= self._term.entry.index:
             return
         self._preempted &= entry.job == self._term.entry.job
-        self._term = term = Term(self._settings, self._me, entry, seat, details, self._clock())
+        self._term = term = LogTerm(self._settings, self._me, entry, seat, details, self._clock())
         term.alive, term.leaving = True, bool(self._signal)
-        self._visits.end()
-        self._visits = Visits(self, term, self._board, self._clock)
+        self._poller.end()
+        self._poller = LogPoller(self, term, self._log, self._clock)
         if entry.text:
             self._say(entry.text)
         if entry.kind == "end":
@@ -153,7 +154,7 @@ class Launcher:
             self._end_attempt(term, Cause("killed", text, now, now, 128 + self._signal))
         elif seat:
             each = self._settings.processes
-            place = Place(
+            place = Assignment(
                 seat.number * each, each, entry.size * each, entry.coordinator, entry.attempt
             )
             self._processes.start(place, entry.reached)
@@ -165,23 +166,23 @@ class Launcher:
     def give_up(self, text: str) -> None:
         self._say(text)
         self._status = 1
-        self._visits.end()
+        self._poller.end()
         self.wake()
 
-    def _end_attempt(self, term: Term, cause: Cause | None) -> None:
+    def _end_attempt(self, term: LogTerm, cause: Cause | None) -> None:
         term.over, term.cause = True, cause
         self._processes.stop()
         self.wake()
 
-    def report(self) -> Report:
+    def report(self) -> HostReport:
         own, term = self._processes, self._term
         hears = bool(term.leader) or self._clock() - term.addressed < term.patience
         if not term.seat:
-            return Report("leaving" if self._signal else own.state, own.port, hears)
+            return HostReport("leaving" if self._signal else own.state, own.port, hears)
         preempted, cause = self._preempted or bool(self._signal), own.cause or term.cause
-        return Report(own.state, own.port, hears, own.done, preempted, cause, own.marks())
+        return HostReport(own.state, own.port, hears, own.done, preempted, cause, own.marks())
 
-    def _tick(self, term: Term, now: float) -> None:
+    def _tick(self, term: LogTerm, now: float) -> None:
         if term.seat:
             self._watch_attempt(term, term.seat, now)
         elif not self._signal:
@@ -201,9 +202,9 @@ class Launcher:
         if self._signal:
             self._consider_leaving(term, now)
         if term.proposal or (not term.leader and term.may_lead(now)):
-            self._visits.hurry()
+            self._poller.hurry()
 
-    def _watch_attempt(self, term: Term, seat: Seat, now: float) -> None:
+    def _watch_attempt(self, term: LogTerm, seat: Seat, now: float) -> None:
         own, timeout = self._processes, self._settings.timeout
         if now - term.beaten >= 0.9 * _BEAT:
             term.beaten = now
@@ -222,7 +223,7 @@ class Launcher:
                 text, wall = f"host {host.name} was silent for {timeout:g} s", time.time()
                 self._end_attempt(term, Cause("cut off", text, wall - timeout, wall, seat=number))
 
-    def _lead(self, term: Term, leader: Leader, now: float) -> None:
+    def _lead(self, term: LogTerm, leader: Leader, now: float) -> None:
         term.heard, leader.under_way = now, self._processes.under_way
         leader.preempted |= self._preempted
         leader.hear(self._me, self.report(), now)
@@ -236,7 +237,7 @@ class Launcher:
         if leader.gathering and now - term.looked > self._settings.lease:
             term.leader = term.proposal = None  # Let one that can reach the store take over.
 
-    def _consider_leaving(self, term: Term, now: float) -> None:
+    def _consider_leaving(self, term: LogTerm, now: float) -> None:
         own = self._processes
         if own.state == "running":
             return

@@ -1,6 +1,7 @@
-"""The launcher of local jobs, behind `muster run`, the demo and `muster.testing`."""
+"""One attempt's processes on this machine, behind `muster run`, the demo and `muster.testing`."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -11,10 +12,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple, Self
 
-from muster.runtime import _monitor, _rendezvous
-from muster.runtime._spare import Point
-from muster.runtime._supervisor import _bootstrap
-from muster.runtime._supervisor._failure import Failure, first_cause
+from muster.launcher import _bootstrap
+from muster.runtime import _internal as _runtime
+from muster.runtime._internal import HANG_STATUS, LOOPBACK, Point, Pulse, printable
 
 _AFTERSHOCKS = 0.03  # Seconds in which one death brings down the others, in any order.
 _LAST_WORDS = 1.0  # Seconds that a process which raised gets for its exit handlers.
@@ -30,7 +30,7 @@ class Timeouts(NamedTuple):
     start: float = 0
 
 
-class Place(NamedTuple):
+class Assignment(NamedTuple):
     """Where this host's processes belong in a job that spans hosts."""
 
     first: int  # The index of its first process.
@@ -38,6 +38,63 @@ class Place(NamedTuple):
     size: int
     coordinator: str
     attempt: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FailedProcess:
+    """Why a local job has failed."""
+
+    process: int
+    status: int  # Negative for a signal.
+    error: str = dataclasses.field(default="", compare=False)  # What the process raised.
+    # The monitors see every host, so what they say may be about another process.
+    finding: str = dataclasses.field(default="", compare=False)
+    culprit: int | None = dataclasses.field(default=None, compare=False)
+    hang: bool = dataclasses.field(default=False, compare=False)
+    began: float = dataclasses.field(default=0.0, compare=False)  # Both on `time.time`.
+    noticed: float = dataclasses.field(default=0.0, compare=False)
+
+    @property
+    def exit_code(self) -> int:
+        """The status as a shell reports it."""
+        return self.status if self.status > 0 else 128 - self.status
+
+    @property
+    def killed(self) -> bool:
+        """From outside. JAX aborts the peers of a dead process, or fails their collectives."""
+        return self.status < 0 and self.status != -signal.SIGABRT
+
+    @property
+    def exited(self) -> bool:
+        """By the script's own choice."""
+        return self.status > 0 and not self.error and not self.hang
+
+    def __str__(self) -> str:
+        if self.finding:
+            return self.finding
+        if self.status > 0:
+            error = self.error and f", after {printable(self.error)}"
+            return f"process {self.process} exited with status {self.status}{error}"
+        known = {int(number): number.name for number in signal.Signals}
+        return f"process {self.process} was killed by {known.get(-self.status, -self.status)}"
+
+
+def _explain(
+    failures: Sequence[FailedProcess], finding: list[Any] | None, noticed: float
+) -> FailedProcess:
+    """The failure that explains the others, in the light of what the monitors have found."""
+    first = next((failure for failure in failures if failure.killed), failures[0])
+    first = dataclasses.replace(first, culprit=first.process, began=noticed, noticed=noticed)
+    match finding:
+        case ["hang", culprit, text, seconds]:
+            hang = dataclasses.replace(
+                first, status=HANG_STATUS, hang=True, began=noticed - seconds
+            )
+            return dataclasses.replace(hang, finding=text, culprit=culprit)
+        case ["raised", culprit, text, _] if not (first.killed or first.exited):
+            status = first.status if first.status > 0 else 1
+            return dataclasses.replace(first, status=status, finding=text, culprit=culprit)
+    return first
 
 
 class LocalJob:
@@ -62,7 +119,7 @@ class LocalJob:
         With `held_at` the job is a spare: it stops there, and keeps its lines, until `release`.
         Unless it is `whole`, it is one host's part of a job, and `release` gives it its place.
         """
-        self.pulses: list[_monitor.Pulse] = []
+        self.pulses: list[Pulse] = []
         self._pages: list[int] = []
         self._first, self._timeouts = 0, timeouts
         self._children: list[subprocess.Popen[str]] = []
@@ -80,7 +137,7 @@ class LocalJob:
             for name in ("JAX_COORDINATOR_ADDRESS", *_variables(0, 0, "")):
                 shared.pop(name, None)
             shared["MUSTER_LOCAL_NUM_PROCESSES"] = str(processes)
-            address = whole and stack.enter_context(_rendezvous.reserve(_rendezvous.LOOPBACK))
+            address = whole and stack.enter_context(_runtime.reserve_port(LOOPBACK))
             # The guard leads the job's process group, and kills it when its input closes, which
             # happens however this process ends.
             self._guard = subprocess.Popen(
@@ -109,8 +166,8 @@ class LocalJob:
             self._start_clock()
 
     def _new_pulse(self) -> int:
-        self._pages.append(page := _monitor.new_page())
-        self.pulses.append(_monitor.Pulse.of(page))
+        self._pages.append(page := _runtime.new_page())
+        self.pulses.append(Pulse.of(page))
         return page
 
     def _start_clock(self) -> None:
@@ -128,7 +185,7 @@ class LocalJob:
                     process = self._first + index
                     text = f"no progress within the first {limit:g} s, in process {process}"
                     self._note(0, "cause", ["hang", process, text, limit + _FOR_MONITORS])
-                    return self._note(index, "ends", _monitor.HANG_STATUS)
+                    return self._note(index, "ends", HANG_STATUS)
 
     def _spawn(self, index: int, command: list[str], env: dict[str, str], fds: list[int]) -> None:
         child = subprocess.Popen(
@@ -167,10 +224,10 @@ class LocalJob:
             self._news[kind].setdefault(index, value)
             self._changed.notify_all()
 
-    def _failures(self) -> list[Failure]:
+    def _failures(self) -> list[FailedProcess]:
         with self._changed:
             return [
-                Failure(self._first + index, status, self._news["raises"].get(index, ""))
+                FailedProcess(self._first + index, status, self._news["raises"].get(index, ""))
                 for index, status in list(self._news["ends"].items())[: self._own_ends]
                 if status
             ]
@@ -188,7 +245,7 @@ class LocalJob:
                 raise TimeoutError(f"The job was still running after {timeout} s.")
             return all_have(kind) and not self._failures()
 
-    def wait(self, timeout: float | None = None) -> Failure | None:
+    def wait(self, timeout: float | None = None) -> FailedProcess | None:
         """Returns the first failure, or None once all have succeeded. Raises TimeoutError."""
         return None if self._wait_for_all("ends", timeout) else self._first_cause()
 
@@ -206,14 +263,14 @@ class LocalJob:
         with self._changed:
             return bool(self._changed.wait_for(lambda: self._news["ends"], timeout))
 
-    def release(self, place: Place | None = None) -> bool:
+    def release(self, place: Assignment | None = None) -> bool:
         """Delivers a spare's lines so far, and lets it run on unless it has lost a process."""
         if place:
             self._first = place.first
             for index, page in enumerate(self._pages):
                 own = _variables(place.first + index, place.size, place.coordinator)
                 own["MUSTER_RESTART_COUNT"] = str(place.attempt)
-                os.pwrite(page, json.dumps(own).encode(), _monitor.PAGE)
+                os.pwrite(page, json.dumps(own).encode(), _runtime.PAGE)
         with self._printing:
             kept, self._kept = self._kept or [], None
             for index, line in kept:
@@ -224,11 +281,11 @@ class LocalJob:
         os.write(self._key, b"!")
         return True
 
-    def _first_cause(self) -> Failure:
+    def _first_cause(self) -> FailedProcess:
         noticed = time.time()
         time.sleep(_AFTERSHOCKS)
         failures = self._failures()
-        first = first_cause(failures, self._news["cause"].get(0), noticed)
+        first = _explain(failures, self._news["cause"].get(0), noticed)
         index = first.process - self._first
         child = self._children[index]
         while not first.hang:
@@ -238,7 +295,7 @@ class LocalJob:
             doomed = any((other.returncode or 0) < 0 for other in self._children)
             if child.returncode is not None or not any(p.rescues for p in self.pulses) or doomed:
                 break
-        return first_cause(failures, self._news["cause"].get(0), noticed)
+        return _explain(failures, self._news["cause"].get(0), noticed)
 
     def send_signal(self, number: int, process: int | None = None) -> None:
         """Signals one process, or all."""

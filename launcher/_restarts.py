@@ -5,9 +5,8 @@ import itertools
 import signal
 from collections.abc import Callable, Iterator
 
-from muster.runtime._spare import Point
-from muster.runtime._supervisor._failure import Failure
-from muster.runtime._supervisor._local_job import LocalJob
+from muster.launcher._local_job import FailedProcess, LocalJob
+from muster.runtime._internal import Point
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -16,7 +15,9 @@ _Start = Callable[[int, Point | None], LocalJob]  # Takes the attempt, and where
 _Say = Callable[[str], None]
 
 
-def supervise(start: _Start, restarts: int, furthest: Point | None, say: _Say) -> Failure | None:
+def supervise(
+    start: _Start, restarts: int, furthest: Point | None, say: _Say
+) -> FailedProcess | None:
     """Runs attempts until one succeeds. If none does, returns the first failure."""
     signals, failures = _Forwarder(), []
     with signals.installed(), contextlib.ExitStack() as jobs:

@@ -8,19 +8,19 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
-from muster.runtime._cluster import _policy
-from muster.runtime._cluster._records import (
+from muster.launcher import _policy
+from muster.launcher._records import (
     Beacon,
     Cause,
     Details,
-    Entry,
     Host,
+    HostReport,
     Lead,
+    LogEntry,
     Marks,
-    Report,
     Settings,
 )
-from muster.runtime._text import describe_hosts
+from muster.runtime._internal import describe_hosts
 
 # All in seconds.
 _TO_ANSWER = 0.4  # For a host that is probably gone, and for a standby.
@@ -39,7 +39,7 @@ class Leader:
     def __init__(
         self,
         settings: Settings,
-        entry: Entry,
+        entry: LogEntry,
         details: Details,
         rank: int,
         send: Callable[[Host, Lead], None],
@@ -49,7 +49,7 @@ class Leader:
         self._rank, self._send = rank, send
         self._members = details.members if entry.kind == "attempt" else ()
         self._seats = {host: number for number, host in enumerate(self._members)}
-        self._reports: dict[Host, Report] = {}
+        self._reports: dict[Host, HostReport] = {}
         self._heard: dict[Host, float] = {}
         self._causes: dict[Host, None] = {}  # Who has given one, in order.
         self._guests = dict.fromkeys(details.standbys)  # Those with no seat.
@@ -88,7 +88,7 @@ class Leader:
                 if host not in self._seats:
                     self._guests[host] = None
 
-    def hear(self, host: Host, report: Report, now: float) -> None:
+    def hear(self, host: Host, report: HostReport, now: float) -> None:
         before = self._reports.get(host)
         self._reports[host], self._heard[host] = report, now
         if host in self._seats:
@@ -148,7 +148,7 @@ class Leader:
                 return Cause("grow", f"the job grows, to take in {names}", wall, wall)
         return None
 
-    def proposal(self, now: float) -> _policy.Next | None:
+    def proposal(self, now: float) -> _policy.NextEntry | None:
         """Asks those who have yet to answer. Once all have, or are given up, says what is next."""
         # Each look costs time in proportion to the job, so a large job looks less often.
         size = len(self._members) + len(self._guests)
@@ -163,8 +163,10 @@ class Leader:
                 return None
             reports = {host: answered[host] for host in self._causes if host in answered} | answered
         known = [host for host in self.known() if not self._has_left(host)]
-        roll = _policy.Roll(reports, known, self._loss(), self._marks, self.preempted, time.time())
-        outcome = _policy.decide(self._settings, self._entry, self.details, roll)
+        gathered = _policy.Gathered(
+            reports, known, self._loss(), self._marks, self.preempted, time.time()
+        )
+        outcome = _policy.decide(self._settings, self._entry, self.details, gathered)
         if isinstance(outcome, str):
             self.waiting, self._enough = outcome, math.inf
             return None
@@ -178,7 +180,7 @@ class Leader:
             for host in sorted(hosts, key=self._seats.__contains__):  # Standbys get the least time.
                 self._send(host, self.message(asking=True))
 
-    def _is_awaited(self, host: Host, report: Report | None, now: float) -> bool:
+    def _is_awaited(self, host: Host, report: HostReport | None, now: float) -> bool:
         waited = now - self._since
         if report:
             busy = report.state in ("running", "stopping")
@@ -197,7 +199,7 @@ class Leader:
         began = self._began if len(seats) < len(self._members) else self._marks.progressed
         return Cause("lost", text, began or self._began, self._began, seat=seats[0])
 
-    def _is_time_for(self, outcome: _policy.Next, now: float) -> bool:
+    def _is_time_for(self, outcome: _policy.NextEntry, now: float) -> bool:
         timeout, chosen = self._settings.timeout, outcome.details.members
         if outcome.entry.kind == "end" and outcome.entry.status == 0:
             return True

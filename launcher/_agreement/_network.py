@@ -7,8 +7,8 @@ import secrets
 import socket
 from collections.abc import Callable
 
-from muster.runtime._cluster._records import Envelope, Host, seal, unseal
-from muster.runtime._rendezvous import LOOPBACK
+from muster.launcher._records import Envelope, Host, seal, unseal
+from muster.runtime._internal import LOOPBACK
 
 _BUFFER = 1 << 22
 _BATCH = 64  # Datagrams in one turn of the event loop, which costs more than a datagram does.

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from muster.runtime import _supervisor
+from muster.launcher import _internal as _launcher
 from muster.runtime._spare import Point
 from tests.helpers import ONE_DEVICE, write_script
 
@@ -13,7 +13,7 @@ MARK = "import os; open(os.environ['MARKS'], 'a').write(__name__ + ' ')\n"
 
 def job(arguments, held_at=None, lines=None, **environment):
     output = (lambda _, line: lines.append(line)) if lines is not None else print
-    return _supervisor.LocalJob(
+    return _launcher.LocalJob(
         [*map(str, arguments)], 1, output, ONE_DEVICE | environment, held_at=held_at
     )
 

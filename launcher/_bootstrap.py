@@ -32,7 +32,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 
 
-class Launcher:
+class LauncherLink:
     """A process's link to its launcher: two pipes, and a file that holds its pulse."""
 
     def __init__(
@@ -100,7 +100,7 @@ def _files_of(module: str) -> Iterator[str]:
         spec = importlib.machinery.PathFinder.find_spec(name, places)
 
 
-def _run(arguments: list[str], launcher: Launcher) -> None:
+def _run(arguments: list[str], launcher: LauncherLink) -> None:
     as_module = arguments[0] == "-m"
     sys.argv = arguments[1:] if as_module else arguments
     target = sys.argv[0]
@@ -122,7 +122,7 @@ def _run(arguments: list[str], launcher: Launcher) -> None:
         runpy.run_path(target, run_name="__main__")
 
 
-def _main(arguments: list[str], launcher: Launcher) -> None:
+def _main(arguments: list[str], launcher: LauncherLink) -> None:
     status = 0
     try:
         _run(arguments, launcher)
@@ -146,5 +146,5 @@ def _main(arguments: list[str], launcher: Launcher) -> None:
 
 if __name__ == "__main__":
     sys.modules[_MODULE] = sys.modules[__name__]
-    launcher = Launcher(*map(int, sys.argv[1:7]))
+    launcher = LauncherLink(*map(int, sys.argv[1:7]))
     _main(sys.argv[7:], launcher)

@@ -8,11 +8,11 @@ import selectors
 import time
 from unittest import mock
 
-from muster.runtime._cluster import _history, _joining
-from muster.runtime._cluster._board import Board
-from muster.runtime._cluster._files import StoreError
-from muster.runtime._cluster._launcher import Launcher
-from muster.runtime._cluster._records import Cause, Envelope, Host, Marks, Settings, seal, unseal
+from muster.launcher._agreement._files import RendezvousError
+from muster.launcher._agreement._launcher import Launcher
+from muster.launcher._agreement._log import RendezvousLog, join
+from muster.launcher._records import Cause, Envelope, Host, Marks, Settings, seal, unseal
+from muster.launcher._status import status_of
 from muster.runtime._monitor import Clock
 
 STEP_SECONDS = 0.1
@@ -114,7 +114,7 @@ class World:
         return [node.me.name for node in sorted(self.training, key=lambda node: node.place.first)]
 
     async def status(self):
-        return await _history.status_of(Files(self, mock.Mock(has_store=True, cost=Cost())))
+        return await status_of(Files(self, mock.Mock(has_store=True, cost=Cost())))
 
 
 Cost = collections.Counter
@@ -130,7 +130,7 @@ class Files:
         self.node.cost["requests"] += 1
         await asyncio.sleep(self.world.latency * random.uniform(0.5, 1.5))
         if not self.node.has_store:
-            raise StoreError("the store is out of reach")
+            raise RendezvousError("the store is out of reach")
 
     async def read(self, path, length=None):
         await self._request()
@@ -173,10 +173,10 @@ class Node:
         self.task = asyncio.create_task(self._run())
 
     async def _run(self):
-        board = Board(Files(self.world, self), self.key)
-        entry = await _joining.join(board, self.settings, self.me, self.said.append)
+        log = RendezvousLog(Files(self.world, self), self.key)
+        entry = await join(log, self.settings, self.me, self.said.append)
         clock = Clock(self.world.loop.time)
-        parts = board, self, self._send, self.said.append, clock
+        parts = log, self, self._send, self.said.append, clock
         self.launcher = Launcher(self.settings, self.me, entry, *parts)
         try:
             return await self.launcher.run()

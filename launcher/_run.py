@@ -8,15 +8,19 @@ import hmac
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-from muster.runtime._cluster import _joining, _network
-from muster.runtime._cluster._board import Board
-from muster.runtime._cluster._files import StoredFiles, job_secret
-from muster.runtime._cluster._launcher import Launcher
-from muster.runtime._cluster._processes import LocalProcesses, Start
-from muster.runtime._cluster._records import Settings
-from muster.runtime._monitor import Clock
-from muster.runtime._spare import Point
-from muster.runtime._supervisor import ENDING, forwarded_signals
+from muster.launcher._agreement import (
+    Launcher,
+    Network,
+    RendezvousLog,
+    StoredFiles,
+    job_secret,
+    join,
+    own_address,
+)
+from muster.launcher._keeper import ProcessKeeper, StartJob
+from muster.launcher._records import Settings
+from muster.launcher._restarts import ENDING, forwarded_signals
+from muster.runtime._internal import Clock, Point
 
 
 def launch_name(environ: Mapping[str, str], arguments: Sequence[str]) -> str:
@@ -33,12 +37,12 @@ def run_host(
     settings: Settings,
     directory: str,
     address: str | None,
-    start: Start,
+    start: StartJob,
     furthest: Point | None,
     say: Callable[[str], None],
 ) -> int:
     """Takes part in the job until it ends, and returns its exit status."""
-    files, address = StoredFiles(directory), _network.own_address(address)
+    files, address = StoredFiles(directory), own_address(address)
 
     async def main() -> int:
         loop, task, launcher = asyncio.get_running_loop(), asyncio.current_task(), None
@@ -63,17 +67,17 @@ def run_host(
                 printer.submit(say, text)
 
             again = bool(settings.restarts or settings.grow)
-            processes = LocalProcesses(start, furthest, again, changed, tell)
+            processes = ProcessKeeper(start, furthest, again, changed, tell)
             stack.callback(processes.close)
             try:
                 secret = await job_secret(files, settings.jitter())
                 key = hmac.digest(secret, os.fsencode(settings.shape), "sha256")
-                network = stack.enter_context(contextlib.closing(_network.Network(address, key)))
-                board, me = Board(files, key), network.me
-                entry = await _joining.join(board, settings, me, tell)
+                network = stack.enter_context(contextlib.closing(Network(address, key)))
+                log, me = RendezvousLog(files, key), network.me
+                entry = await join(log, settings, me, tell)
             except asyncio.CancelledError as signalled:
                 return 128 + int(signalled.args[0])
-            launcher = Launcher(settings, me, entry, board, processes, network.send, tell, Clock())
+            launcher = Launcher(settings, me, entry, log, processes, network.send, tell, Clock())
             stack.callback(asyncio.create_task(network.serve(launcher.receive)).cancel)
             return await launcher.run()
 

@@ -8,18 +8,18 @@ import secrets
 from collections.abc import Awaitable
 from typing import Any, Protocol
 
-from muster.runtime import _stores
+from muster.runtime import _internal as _runtime
 
 _PATIENCE = 20.0
 _SECRET = "private/secret"
 
 
-class StoreError(OSError):
+class RendezvousError(OSError):
     pass
 
 
-class Files(Protocol):
-    """Every method raises `StoreError` if the store fails."""
+class RendezvousFiles(Protocol):
+    """Every method raises `RendezvousError` if the store fails."""
 
     root: str
 
@@ -37,8 +37,8 @@ class StoredFiles:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         import tensorstore  # Here, since a training process that saves nothing does not need it.
 
-        self.root = _stores.store_root("The rendezvous directory", directory)
-        spec = _stores.store_spec(self.root)
+        self.root = _runtime.store_root("The rendezvous directory", directory)
+        spec = _runtime.store_spec(self.root)
         if spec["driver"] == "s3":  # Left to itself, tensorstore does not count on it off AWS.
             spec["use_conditional_write"] = True
         self._store = tensorstore.KvStore.open(spec).result()
@@ -48,9 +48,9 @@ class StoredFiles:
         try:
             return await asyncio.wait_for(request, _PATIENCE)
         except TimeoutError:
-            raise StoreError(f"{self.root} did not answer within {_PATIENCE:g} s") from None
+            raise RendezvousError(f"{self.root} did not answer within {_PATIENCE:g} s") from None
         except ValueError as error:  # Tensorstore raises nothing else.
-            raise StoreError(f"{self.root}: {_stores.describe_store_error(error)}") from error
+            raise RendezvousError(f"{self.root}: {_runtime.describe_store_error(error)}") from error
 
     async def read(self, path: str, length: int | None = None) -> bytes | None:
         part = None if length is None else slice(0, length)
@@ -69,7 +69,7 @@ class StoredFiles:
         await self._wait(self._store.write(path, None))
 
 
-async def job_secret(files: Files, delay: float) -> bytes:
+async def job_secret(files: RendezvousFiles, delay: float) -> bytes:
     """`MUSTER_SECRET`, or else a random one that is kept where only this user can read it."""
     if secret := os.environb.get(b"MUSTER_SECRET", b"").strip():
         return secret
@@ -78,13 +78,13 @@ async def job_secret(files: Files, delay: float) -> bytes:
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700, parents=True)
         if folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o007:
-            raise StoreError(
+            raise RendezvousError(
                 f"{folder} holds the job's secret, so it must be yours and closed to others. "
                 "Use another directory, or set MUSTER_SECRET on every host."
             )
     while not (stored := await files.read(_SECRET)):
         if stored is not None:
-            raise StoreError(f"{files.root}/{_SECRET} is empty. Delete it.")
+            raise RendezvousError(f"{files.root}/{_SECRET} is empty. Delete it.")
         if not delay:
             await files.write(_SECRET, secrets.token_hex(32).encode(), once=True)
         await asyncio.sleep(delay)

@@ -5,33 +5,43 @@ import contextlib
 from collections.abc import Callable
 from typing import Protocol
 
-from muster.runtime._cluster import _joining, _policy
-from muster.runtime._cluster._board import BEACON_SECONDS, Board
-from muster.runtime._cluster._files import StoreError
-from muster.runtime._cluster._leader import Leader
-from muster.runtime._cluster._records import Beacon, Details, Entry, Host, Message, Report, Seat
-from muster.runtime._cluster._term import Term
+from muster.launcher import _policy
+from muster.launcher._agreement._files import RendezvousError
+from muster.launcher._agreement._leader import Leader
+from muster.launcher._agreement._log import BEACON_SECONDS, RendezvousLog, open_job
+from muster.launcher._agreement._term import LogTerm
+from muster.launcher._records import (
+    Beacon,
+    Details,
+    Host,
+    HostReport,
+    LauncherMessage,
+    LogEntry,
+    Seat,
+)
 
 _IDLE = 0.25  # Seconds between checks whether a visit is due.
 
 
-class Owner(Protocol):
+class PollerOwner(Protocol):
     """The launcher on whose behalf the visits are made."""
 
-    def report(self) -> Report: ...
-    def send(self, host: Host, message: Message) -> None: ...
+    def report(self) -> HostReport: ...
+    def send(self, host: Host, message: LauncherMessage) -> None: ...
     def send_news(self, host: Host) -> None: ...
     def say_once(self, topic: str, text: str) -> None: ...
-    def adopt(self, entry: Entry, seat: Seat | None, details: Details | None) -> None: ...
+    def adopt(self, entry: LogEntry, seat: Seat | None, details: Details | None) -> None: ...
     def give_up(self, text: str) -> None: ...
     def wake(self) -> None: ...
 
 
-class Visits:
+class LogPoller:
     """They have a task of their own, so that a slow store never delays a heartbeat."""
 
-    def __init__(self, owner: Owner, term: Term, board: Board, clock: Callable[[], float]) -> None:
-        self._owner, self._term, self._board, self._clock = owner, term, board, clock
+    def __init__(
+        self, owner: PollerOwner, term: LogTerm, log: RendezvousLog, clock: Callable[[], float]
+    ) -> None:
+        self._owner, self._term, self._log, self._clock = owner, term, log, clock
         self._needed, self._ended = asyncio.Event(), False
         self._task = asyncio.create_task(self._run(term))
 
@@ -47,7 +57,7 @@ class Visits:
         self._ended = True
         self._task.cancel()
 
-    async def _run(self, term: Term) -> None:
+    async def _run(self, term: LogTerm) -> None:
         """The leader shows its beacon. The others come only when they cannot hear a leader."""
         due, shown = 0.0, False
         while not self._ended:
@@ -61,7 +71,7 @@ class Visits:
                     await self._show_beacon(term.leader, now)
                 elif not term.leader and shown:
                     shown = False
-                    await self._board.withdraw(term.entry.index, term.me.id)
+                    await self._log.withdraw(term.entry.index, term.me.id)
                 elif not term.leader and (
                     (term.is_unheard(now) and now >= due) or term.may_lead(now)
                 ):
@@ -70,25 +80,25 @@ class Visits:
                     due = 0 if term.leader else due
                 else:
                     await wait(self._needed, _IDLE)
-            except StoreError as error:
+            except RendezvousError as error:
                 text = f"cannot use the rendezvous directory, for now: {error}"
                 self._owner.say_once("store", text)
                 term.lose_sight(self._clock())
                 await asyncio.sleep(term.look_period)
 
-    async def _propose(self, proposal: _policy.Next) -> None:
+    async def _propose(self, proposal: _policy.NextEntry) -> None:
         leader, self._term.proposal = self._term.leader, None
         if not leader:
             return
         # A write that seems to fail may have succeeded, so the log has the last word.
-        if await self._board.append(*proposal):
+        if await self._log.append(*proposal):
             self._adopt(*proposal)
             for host in leader.known():
                 self._owner.send_news(host)
         elif not await self._catch_up():
-            raise StoreError(f"{self._board.root} refused an entry, but does not show another")
+            raise RendezvousError(f"{self._log.root} refused an entry, but does not show another")
 
-    def _adopt(self, entry: Entry, details: Details) -> None:
+    def _adopt(self, entry: LogEntry, details: Details) -> None:
         me, members = self._term.me, details.members if entry.kind == "attempt" else ()
         seat = _policy.seat_of(members, members.index(me)) if me in members else None
         self._owner.adopt(entry, seat, details)
@@ -96,12 +106,12 @@ class Visits:
     async def _catch_up(self) -> bool:
         """Whether the log has moved on."""
         index = self._term.entry.index
-        if not (found := await self._board.latest(index)):
+        if not (found := await self._log.latest(index)):
             return False
         if not (found.entry and found.trusted):
-            self._owner.give_up(f"another job has taken {self._board.root} over, so this one ends.")
+            self._owner.give_up(f"another job has taken {self._log.root} over, so this one ends.")
         elif found.index == index + 1 and found.entry.kind == "attempt":
-            self._adopt(found.entry, await self._board.details(found.index))
+            self._adopt(found.entry, await self._log.details(found.index))
         else:  # Only a launcher that has reported in one term can have a seat in the next.
             self._owner.adopt(found.entry, None, None)
         return True
@@ -110,18 +120,18 @@ class Visits:
         if await self._catch_up():
             return
         term, marks = self._term, self._owner.report().marks
-        await self._board.show(term.entry.index, leader.beacon(term.me, marks, now))
+        await self._log.show(term.entry.index, leader.beacon(term.me, marks, now))
         leader.shown(now)
         term.looked = self._clock()
         self._owner.say_once("store", "")
         if leader.gathering:
-            leader.learn(await self._board.beacons(term.entry.index))
+            leader.learn(await self._log.beacons(term.entry.index))
 
     async def _look(self) -> None:
         if await self._catch_up():
             return
         term, entry = self._term, self._term.entry
-        beacons = await self._board.beacons(entry.index)
+        beacons = await self._log.beacons(entry.index)
         term.alive |= term.see(beacons, self._clock())
         term.looked = self._clock()
         for host in {beacon.host for beacon in beacons} - {term.boss}:
@@ -134,12 +144,12 @@ class Visits:
         elif term.alive or entry.leader == term.me:
             await self._take_the_lead(beacons)
         else:  # An earlier job was killed, and has left this behind.
-            await _joining.open_job(self._board, term.settings, term.me, entry.index, True)
+            await open_job(self._log, term.settings, term.me, entry.index, True)
             await self._catch_up()
 
     async def _take_the_lead(self, beacons: list[Beacon]) -> None:
         term, entry = self._term, self._term.entry
-        details = term.details or await self._board.details(entry.index)
+        details = term.details or await self._log.details(entry.index)
         term.know(details)
         now = self._clock()
         if term.may_lead(now):
@@ -148,8 +158,8 @@ class Visits:
                 leader.take_over(beacons, now)
             term.lead(leader)
             self._owner.wake()
-            with contextlib.suppress(StoreError):
-                await self._board.clear_beacons(before=entry.index)
+            with contextlib.suppress(RendezvousError):
+                await self._log.clear_beacons(before=entry.index)
 
 
 async def wait(event: asyncio.Event, seconds: float) -> None:

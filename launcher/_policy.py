@@ -7,19 +7,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from muster.runtime._cluster._records import (
+from muster.launcher._records import (
     Cause,
     Details,
-    Entry,
     Host,
+    HostReport,
+    LogEntry,
     Marks,
-    Report,
     Seat,
     Settings,
     Streak,
 )
-from muster.runtime._rendezvous import join
-from muster.runtime._text import describe_hosts
+from muster.runtime._internal import describe_hosts, join_address
 
 SAME_STEP = 3  # Failures in a row at one step that stop the job.
 STRIKES = 3  # Failures within a day for which a host is set aside.
@@ -31,10 +30,10 @@ _LONGEST_TEXT = 1000
 _FIRST_TO_LAST = ("grow", "lost", "hang", "killed", "exited", "raised", "cut off", "failed")
 
 
-class Roll(NamedTuple):
+class Gathered(NamedTuple):
     """What a leader has found out by gathering."""
 
-    reports: Mapping[Host, Report]  # Of those who have answered, in the order of their causes.
+    reports: Mapping[Host, HostReport]  # Of those who have answered, in the order of their causes.
     known: Sequence[Host]  # All who may still be there.
     lost: Cause | None  # About the members who have not.
     marks: Marks  # From the last beacon, in case no member is left.
@@ -42,8 +41,8 @@ class Roll(NamedTuple):
     now: float
 
 
-class Next(NamedTuple):
-    entry: Entry
+class NextEntry(NamedTuple):
+    entry: LogEntry
     details: Details
 
 
@@ -71,40 +70,48 @@ def _natural(host: Host) -> tuple[list[str], str]:
     return [part.zfill(20) for part in re.split(r"(\d+)", host.name)], host.id
 
 
-def decide(settings: Settings, entry: Entry, details: Details, roll: Roll) -> Next | str:
+def decide(
+    settings: Settings, entry: LogEntry, details: Details, gathered: Gathered
+) -> NextEntry | str:
     """The next entry, or what the job is waiting for."""
     if entry.kind == "open":
-        return _attempt(settings, entry, details, roll, "")
-    reports = {n: roll.reports[h] for n, h in enumerate(details.members) if h in roll.reports}
-    marks = next((report.marks for report in reports.values()), roll.marks)
+        return _attempt(settings, entry, details, gathered, "")
+    reports = {
+        n: gathered.reports[h] for n, h in enumerate(details.members) if h in gathered.reports
+    }
+    marks = next((report.marks for report in reports.values()), gathered.marks)
     details = replace(details, cause=None, marks=marks)
     if len(reports) == entry.size and all(report.done for report in reports.values()):
-        return _end(entry, details, roll, 0, "the job was preempted." if roll.preempted else "")
-    cause = _first_cause(details, roll)
+        return _end(
+            entry, details, gathered, 0, "the job was preempted." if gathered.preempted else ""
+        )
+    cause = _first_cause(details, gathered)
     details = replace(details, cause=cause)
-    if roll.preempted:
-        return _end(entry, details, roll, cause.status, f"{cause.text}. The job was preempted.")
+    if gathered.preempted:
+        return _end(entry, details, gathered, cause.status, f"{cause.text}. The job was preempted.")
     if cause.kind == "grow":
-        return _attempt(settings, entry, details, roll, f"{cause.text}.")
+        return _attempt(settings, entry, details, gathered, f"{cause.text}.")
     step = reports[cause.seat].marks.step if cause.seat in reports else marks.step
-    details = _remember(details, cause, step, roll.now - entry.time, roll.now)
+    details = _remember(details, cause, step, gathered.now - entry.time, gathered.now)
     if (streak := details.streak) and len(streak.causes) >= SAME_STEP:
         first = streak.causes[0]
         where = "before its first step" if step is None else f"after step {step}"
         text = f"the job has failed {SAME_STEP} times in a row {where}, so it stops."
-        return _end(entry, details, roll, first.status, f"{text} First cause: {first.text}.")
+        return _end(entry, details, gathered, first.status, f"{text} First cause: {first.text}.")
     if entry.restarts >= settings.restarts:
         first = details.first_cause or cause
         sequel = f" No restart is left. First cause: {first.text}." if first != cause else ""
-        return _end(entry, details, roll, first.status, f"{cause.text}.{sequel}")
+        return _end(entry, details, gathered, first.status, f"{cause.text}.{sequel}")
     entry = replace(entry, restarts=entry.restarts + 1)
     text = f"{cause.text}. Restart {entry.restarts} of {settings.restarts}."
-    return _attempt(settings, entry, details, roll, text)
+    return _attempt(settings, entry, details, gathered, text)
 
 
-def _first_cause(details: Details, roll: Roll) -> Cause:
-    causes = [cause for cause in (roll.lost, *(r.cause for r in roll.reports.values())) if cause]
-    unknown = Cause("failed", "a launcher lost touch with the job", roll.now, roll.now)
+def _first_cause(details: Details, gathered: Gathered) -> Cause:
+    causes = [
+        cause for cause in (gathered.lost, *(r.cause for r in gathered.reports.values())) if cause
+    ]
+    unknown = Cause("failed", "a launcher lost touch with the job", gathered.now, gathered.now)
     cause = min(causes, key=lambda cause: _FIRST_TO_LAST.index(cause.kind), default=unknown)
     host = details.members[cause.seat].name if cause.seat is not None else None
     text = cause.text
@@ -141,11 +148,11 @@ def _usable(ready: Iterable[Host], aside: Sequence[str], least: int) -> list[Hos
 
 
 def _attempt(
-    settings: Settings, entry: Entry, details: Details, roll: Roll, text: str
-) -> Next | str:
-    ready = [host for host, report in roll.reports.items() if report.state == "ready"]
+    settings: Settings, entry: LogEntry, details: Details, gathered: Gathered, text: str
+) -> NextEntry | str:
+    ready = [host for host, report in gathered.reports.items() if report.state == "ready"]
     before = details.members if entry.kind == "attempt" else ()
-    names = {host.name for host in roll.reports}
+    names = {host.name for host in gathered.reports}
     if len(ready) < settings.least:
         gone = describe_hosts(host.name for host in before if host.name not in names)
         missing = gone and f" Missing: {gone}."
@@ -162,27 +169,31 @@ def _attempt(
     if len(members) != (entry.size or settings.most):
         text += f" Running on {len(members)} of {settings.most} hosts."
     standbys = tuple(sorted(set(ready) - set(members), key=_natural))
-    known = dict.fromkeys([*(host.name for host in roll.known), *details.absent])
+    known = dict.fromkeys([*(host.name for host in gathered.known), *details.absent])
     here = {host.name for host in ready}
     absent = tuple(name for name in known if name not in here)[: 2 * settings.most]
     following = replace(
         entry,
         index=entry.index + 1,
         kind="attempt",
-        time=roll.now,
+        time=gathered.now,
         leader=members[0],
         text=text.strip(),
         attempt=entry.attempt + 1,
         size=len(members),
         outsiders=len(standbys) + len(absent),
-        coordinator=join(members[0].address, roll.reports[members[0]].port),
+        coordinator=join_address(members[0].address, gathered.reports[members[0]].port),
         reached=max(
             (n for n in (details.marks.step, entry.reached) if n is not None), default=None
         ),
     )
-    return Next(following, replace(details, members=members, standbys=standbys, absent=absent))
+    return NextEntry(following, replace(details, members=members, standbys=standbys, absent=absent))
 
 
-def _end(entry: Entry, details: Details, roll: Roll, status: int, text: str) -> Next:
-    end = replace(entry, index=entry.index + 1, kind="end", time=roll.now, status=status, text=text)
-    return Next(end, details)
+def _end(
+    entry: LogEntry, details: Details, gathered: Gathered, status: int, text: str
+) -> NextEntry:
+    end = replace(
+        entry, index=entry.index + 1, kind="end", time=gathered.now, status=status, text=text
+    )
+    return NextEntry(end, details)

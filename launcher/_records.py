@@ -90,7 +90,7 @@ class Marks(_Record, frozen=True):
     step: int | None = None
 
 
-class Entry(_Record, frozen=True):
+class LogEntry(_Record, frozen=True):
     """The head of an entry of the log. Each is written once, and ends the one before it."""
 
     format: int
@@ -148,13 +148,13 @@ class Seat(_Record, frozen=True):
     neighbours: tuple[tuple[int, Host], ...]
 
 
-class Beat(_Record, frozen=True, tag=True):
+class Beat(_Record, frozen=True, tag="Beat"):
     """Between the neighbours in an attempt."""
 
     preempted: bool = False  # Passed on around the ring, in case its leader is the next to go.
 
 
-class Report(_Record, frozen=True, tag=True):
+class HostReport(_Record, frozen=True, tag="Report"):
     """To the leader, from a launcher that is not just running its processes."""
 
     state: Literal["running", "stopping", "ready", "leaving"]
@@ -166,7 +166,7 @@ class Report(_Record, frozen=True, tag=True):
     marks: Marks = Marks()
 
 
-class Lead(_Record, frozen=True, tag=True):
+class Lead(_Record, frozen=True, tag="Lead"):
     """From a leader, or from a launcher that has taken over from a silent one."""
 
     rank: int
@@ -176,19 +176,19 @@ class Lead(_Record, frozen=True, tag=True):
     under_way: bool = False  # The job has saved, and a spare may run its set-up.
 
 
-class News(_Record, frozen=True, tag=True):
-    entry: Entry
+class EntryNews(_Record, frozen=True, tag="News"):
+    entry: LogEntry
     seat: Seat | None
 
 
-Message = Beat | Report | Lead | News
+LauncherMessage = Beat | HostReport | Lead | EntryNews
 
 
 class Envelope(_Record, frozen=True):
     job: str
     index: int  # The latest entry that the sender knows.
     sender: Host
-    message: Message
+    message: LauncherMessage
 
 
 def seal(key: bytes, record: _Record) -> bytes:

@@ -1,0 +1,6 @@
+"""What `muster run` does: it starts a job's processes, watches them, and restarts them.
+
+It has no public names. See "A restart" in docs/architecture.md.
+"""
+
+__all__: list[str] = []
