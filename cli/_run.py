@@ -1,13 +1,10 @@
 """`muster run`."""
 
 import enum
-import functools
 import math
 import os
 import re
 import sys
-import tempfile
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -101,7 +98,7 @@ def run(
     timeouts = _launcher.Timeouts(
         _seconds("--hang-timeout", hang_timeout), _seconds("--start-timeout", start_timeout)
     )
-    launch = functools.partial(_launcher.LocalJob, arguments, processes, _echo, timeouts=timeouts)
+    program = _launcher.Program(arguments, _echo, timeouts, _FURTHEST[spare])
     if rendezvous is None:
         flags = {"--hosts": hosts, "--address": address, "--host-timeout": host_timeout}
         for flag, value in (flags | {"--grow": grow or None}).items():
@@ -109,8 +106,6 @@ def run(
                 raise _terminal.UsageError(
                     f"{flag} needs --rendezvous, with a directory or bucket that all hosts see."
                 )
-        raise typer.Exit(_run_here(launch, processes, restarts, _FURTHEST[spare]))
-
     least, most = _host_range("1" if hosts is None else hosts)
     settings = _launcher.Settings(
         least=least,
@@ -122,26 +117,9 @@ def run(
         timeout=_seconds("--host-timeout", host_timeout, least=1) or _launcher.Settings.timeout,
         launch=_launcher.launch_name(os.environ, arguments),
     )
-
-    def start(held_at: Point) -> _launcher.LocalJob:
-        return launch(held_at=held_at, whole=False)
-
-    raise typer.Exit(
-        _launcher.run_host(settings, rendezvous, address, start, _FURTHEST[spare], _say)
-    )
-
-
-def _run_here(
-    launch: Callable[..., _launcher.LocalJob], processes: int, restarts: int, furthest: Point | None
-) -> int:
-    with tempfile.TemporaryDirectory(prefix="muster-cache-") as cache:
-        shared = _runtime.cache_variables(cache, processes) if restarts else {}
-
-        def start(attempt: int, held_at: Point | None) -> _launcher.LocalJob:
-            return launch(shared | {"MUSTER_RESTART_COUNT": str(attempt)}, held_at=held_at)
-
-        failure = _launcher.supervise(start, restarts, furthest, _say)
-    return failure.exit_code if failure else 0
+    if rendezvous is None:
+        raise typer.Exit(_launcher.run_alone(settings, program, _say))
+    raise typer.Exit(_launcher.run_on_cluster(settings, program, rendezvous, address, _say))
 
 
 def _seconds(flag: str, value: float | None, least: float = 0.1) -> float:

@@ -1,26 +1,62 @@
 """This host's processes and their spare, behind calls that never block the launcher."""
 
+import concurrent.futures
 import contextlib
 import functools
 import queue
 import threading
 import time
-from collections.abc import Callable
-from typing import Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
-from muster.launcher._local_job import Assignment, FailedProcess, LocalJob
+from muster.launcher._local_job import Assignment, FailedProcess, LocalJob, Output, Timeouts
 from muster.launcher._records import Cause, Marks
-from muster.runtime._internal import NO_STEP, Point, Pulse, describe_error, reserve_port
+from muster.runtime._internal import (
+    LOOPBACK,
+    NO_STEP,
+    Point,
+    Pulse,
+    describe_error,
+    join_address,
+    reserve_port,
+)
 
+# All in seconds.
 _POLL = 0.02
 _TO_CLOSE = 30.0
+_TO_PRINT = 1.0  # For the launcher's own lines, before an attempt starts without them.
 
 KeeperState = Literal["running", "stopping", "ready"]
-StartJob = Callable[[Point], LocalJob]
+
+
+class Program(NamedTuple):
+    """What this host's processes run, in every attempt."""
+
+    arguments: Sequence[str]  # For `python`.
+    output: Output
+    timeouts: Timeouts
+    furthest: Point | None  # How far a spare may run. None means that there is no spare.
+    environment: Mapping[str, str] | None = None
+
+
+class Printer:
+    """Prints the launcher's lines from a thread, since a full pipe must not stop the heartbeats."""
+
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write, self._thread = write, concurrent.futures.ThreadPoolExecutor(1)
+
+    def say(self, text: str) -> None:
+        self._thread.submit(self._write, text)
+
+    def catch_up(self) -> None:
+        concurrent.futures.wait([self._thread.submit(lambda: None)], _TO_PRINT)
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
 
 class Keeper(Protocol):
-    """What a launcher needs of them. The other attributes are those of the latest `start`."""
+    """What a launcher needs of its processes. The attributes are those of the latest `start`."""
 
     state: KeeperState
     port: int  # Free for the next attempt's coordinator.
@@ -30,7 +66,8 @@ class Keeper(Protocol):
 
     def marks(self) -> Marks: ...
 
-    def start(self, place: Assignment, reached: int | None) -> None: ...
+    def start(self, place: Assignment, reached: int | None, last: bool) -> None:
+        """The `last` attempt that the job may make needs no spare."""
 
     def stop(self) -> None: ...
 
@@ -45,18 +82,22 @@ class ProcessKeeper:
 
     def __init__(
         self,
-        start: StartJob,
-        furthest: Point | None,
-        restarts: bool,
+        program: Program,
+        processes: int,
+        alone: bool,
         changed: Callable[[], None],
-        say: Callable[[str], None],
+        printer: Printer,
     ) -> None:
-        self._start, self._restarts, self._changed, self._say = start, restarts, changed, say
-        # The rest of a script's set-up needs the other hosts, which are not known in advance.
-        self._furthest = furthest and min(furthest, Point.INITIALIZE)
-        self._work = queue.SimpleQueue[Callable[[], object]]()
+        """A host that is `alone` has the whole job, so it knows its place in every attempt."""
+        self._program, self._processes, self._alone = program, processes, alone
+        self._changed, self._printer, self._say = changed, printer, printer.say
+        # On a cluster the rest of a script's set-up needs hosts that are not known in advance.
+        limit = Point.MANAGER if alone else Point.INITIALIZE
+        self._furthest = program.furthest and min(program.furthest, limit)
+        self._work = queue.SimpleQueue[Callable[[], object] | None]()
         # A daemon, so that a process which is stuck in a driver cannot keep the launcher alive.
-        threading.Thread(target=self._do_work, daemon=True).start()
+        self._worker = threading.Thread(target=self._do_work, daemon=True)
+        self._worker.start()
         self._job: LocalJob | None = None
         self._spare: LocalJob | None = None
         self._standing_by: Point | None = None
@@ -74,36 +115,48 @@ class ProcessKeeper:
         self._work.put(functools.partial(work, *arguments))
 
     def _do_work(self) -> None:
-        while True:
+        while work := self._work.get():
             try:
-                self._work.get()()
+                work()
             except Exception as error:
                 self._say(f"cannot manage this host's processes: {describe_error(error)}.")
 
     def _reserve_port(self) -> int:
         self._ports.append(holder := contextlib.ExitStack())
-        address = holder.enter_context(reserve_port(""))
+        address = holder.enter_context(reserve_port(LOOPBACK if self._alone else ""))
         while len(self._ports) > 2:
             self._ports.pop(0).close()
         return int(address.rpartition(":")[2])
 
-    def start(self, place: Assignment, reached: int | None) -> None:
+    def _new_job(self, held_at: Point | None, place: Assignment | None) -> LocalJob:
+        arguments, output, timeouts, _, environment = self._program
+        return LocalJob(
+            arguments,
+            self._processes,
+            output,
+            environment,
+            held_at=held_at,
+            timeouts=timeouts,
+            whole=False,
+            place=place,
+        )
+
+    def start(self, place: Assignment, reached: int | None, last: bool) -> None:
         self.state, self.done, self.under_way, self.cause = "running", False, False, None
         self._pulses, self._stage, self._standing_by = [], {}, None
         self.port = self._reserve_port()
-        self._later(self._begin, place, reached)
+        self._later(self._begin, place, reached, last)
 
-    def _begin(self, place: Assignment, reached: int | None) -> None:
+    def _begin(self, place: Assignment, reached: int | None, last: bool) -> None:
         try:
+            # The line that says why the job restarts belongs before the lines of the new attempt.
+            self._printer.catch_up()
             if self._spare and not self._spare.release(place):
                 self._drop_spare()
                 self._say("the spare job has ended. This host starts afresh.")
-            self._job, self._spare = self._spare, None
-            if not self._job:
-                self._job = self._start(Point.IMPORTS)
-                self._job.release(place)
+            self._job, self._spare = self._spare or self._new_job(None, place), None
             self._pulses = self._job.pulses
-            arguments = (self._job, place, -1 if reached is None else reached)
+            arguments = (self._job, place, -1 if reached is None else reached, last)
             watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
             watcher.start()
             self._watcher = watcher
@@ -112,7 +165,7 @@ class ProcessKeeper:
             self.cause = Cause("failed", text, now, now, seat=place.first // place.each)
             self._changed()
 
-    def _watch(self, job: LocalJob, place: Assignment, reached: int) -> None:
+    def _watch(self, job: LocalJob, place: Assignment, reached: int, last: bool) -> None:
         while not job.loses_a_process(0.25 if "caught_up" in self._stage else _POLL):
             marks = self.marks()
             if marks.progressed and marks.step is not None:
@@ -124,8 +177,11 @@ class ProcessKeeper:
                     safe = job.wait_until_under_way(0)
                     self.under_way = bool(safe)
                     # Only now, so that it does not slow the recovery.
-                    if safe and self._furthest and self._restarts:
-                        self._later(self._keep_spare, self._furthest)
+                    if safe and self._furthest and not last:
+                        point = min(self._furthest, safe)
+                        self._later(self._keep_spare, point, self._place_after(place))
+            if (spare := self._spare) and spare.loses_a_process():
+                self._later(self._report_end_of, spare, place)
         if failure := job.wait():
             self.cause = _cause(failure, place)
         else:
@@ -171,15 +227,32 @@ class ProcessKeeper:
 
     def stand_by(self, under_way: bool) -> None:
         point = self._furthest and (self._furthest if under_way else Point.IMPORTS)
-        if point and point > (self._standing_by or 0):
+        if point and point > (self._standing_by or 0) and not self._alone:
             if self._standing_by:
                 self._later(self._drop_spare)
             self._standing_by = point
-            self._later(self._keep_spare, point)
+            self._later(self._keep_spare, point, None)
 
-    def _keep_spare(self, point: Point) -> None:
+    def _place_after(self, place: Assignment) -> Assignment | None:
+        """This host's place in the next attempt, if it can be known."""
+        if not self._alone:
+            return None
+        coordinator = join_address(LOOPBACK, self.port)
+        return place._replace(coordinator=coordinator, attempt=place.attempt + 1)
+
+    def _keep_spare(self, point: Point, place: Assignment | None) -> None:
         if not self._spare and not self._ending:
-            self._spare = self._start(point)
+            try:
+                self._spare = self._new_job(point, place)
+            except OSError as error:
+                self._say(f"cannot start a spare job: {error}.")
+
+    def _report_end_of(self, spare: LocalJob, place: Assignment) -> None:
+        """Shows the output of a spare that has lost a process, and clears it away."""
+        if spare is self._spare:
+            spare.release(place)  # It goes no further. The place only numbers its lines.
+            self._drop_spare()
+            self._say("the spare job has ended. A restart will start afresh.")
 
     def _drop_spare(self) -> None:
         if self._spare:
@@ -194,8 +267,8 @@ class ProcessKeeper:
         self._ending = True
         self.stop()
         self._later(self._drop_spare)
-        self._later((closed := threading.Event()).set)
-        closed.wait(_TO_CLOSE)
+        self._work.put(None)
+        self._worker.join(_TO_CLOSE)
         for holder in self._ports:
             holder.close()
 

@@ -31,13 +31,18 @@ class Timeouts(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """Where this host's processes belong in a job that spans hosts."""
+    """Where this host's processes belong in an attempt."""
 
     first: int  # The index of its first process.
     each: int  # The processes on each host, and in all.
     size: int
     coordinator: str
     attempt: int
+
+    def variables(self, index: int) -> dict[str, str]:
+        """What tells this host's process of that index where it belongs."""
+        own = _variables(self.first + index, self.size, self.coordinator)
+        return own | {"MUSTER_RESTART_COUNT": str(self.attempt)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,15 +118,17 @@ class LocalJob:
         held_at: Point | None = None,
         timeouts: Timeouts = Timeouts(),  # noqa: B008
         whole: bool = True,
+        place: Assignment | None = None,
     ) -> None:
         """Starts `python *arguments`. Its lines go to `output`, one at a time, from threads.
 
         With `held_at` the job is a spare: it stops there, and keeps its lines, until `release`.
-        Unless it is `whole`, it is one host's part of a job, and `release` gives it its place.
+        A `whole` job picks its own coordinator's port. Any other gets its `place` here, or if that
+        is not known yet, from `release`.
         """
         self.pulses: list[Pulse] = []
         self._pages: list[int] = []
-        self._first, self._timeouts = 0, timeouts
+        self._place, self._timeouts = place, timeouts
         self._children: list[subprocess.Popen[str]] = []
         self._readers: list[threading.Thread] = []
         # What the processes have reported, by kind and then by process, in order of arrival.
@@ -159,11 +166,16 @@ class LocalJob:
                 link = [f"{number:d}" for number in numbers]
                 command = [sys.executable, "-P", _bootstrap.__file__, *link, *arguments]
                 own = _variables(index, processes, address) if address else {}
+                own |= place.variables(index) if place else {}
                 own["MUSTER_LOCAL_PROCESS_ID"] = str(index)
                 self._spawn(index, command, shared | own, [report, gate, page, *descriptors])
             self._cleanup = stack.pop_all()
         if not held_at:
             self._start_clock()
+
+    @property
+    def _first(self) -> int:
+        return self._place.first if self._place else 0
 
     def _new_pulse(self) -> int:
         self._pages.append(page := _runtime.new_page())
@@ -265,12 +277,10 @@ class LocalJob:
 
     def release(self, place: Assignment | None = None) -> bool:
         """Delivers a spare's lines so far, and lets it run on unless it has lost a process."""
-        if place:
-            self._first = place.first
+        if place and not self._place:
+            self._place = place
             for index, page in enumerate(self._pages):
-                own = _variables(place.first + index, place.size, place.coordinator)
-                own["MUSTER_RESTART_COUNT"] = str(place.attempt)
-                os.pwrite(page, json.dumps(own).encode(), _runtime.PAGE)
+                os.pwrite(page, json.dumps(place.variables(index)).encode(), _runtime.PAGE)
         with self._printing:
             kept, self._kept = self._kept or [], None
             for index, line in kept:

@@ -70,6 +70,11 @@ def _natural(host: Host) -> tuple[list[str], str]:
     return [part.zfill(20) for part in re.split(r"(\d+)", host.name)], host.id
 
 
+def is_last(settings: Settings, entry: LogEntry) -> bool:
+    """Whether no attempt can follow this one."""
+    return entry.restarts >= settings.restarts and not settings.grow
+
+
 def decide(
     settings: Settings, entry: LogEntry, details: Details, gathered: Gathered
 ) -> NextEntry | str:

@@ -61,7 +61,7 @@ class Host(_Record, frozen=True):
     """One launcher."""
 
     id: str
-    name: str
+    name: str  # Empty in a job on one machine, where no host is ever named or blamed.
     address: str
     port: int
 

@@ -1,6 +1,6 @@
 """How the launchers of a job agree on each attempt, through a log and datagrams."""
 
-from muster.launcher._agreement._files import RendezvousFiles, StoredFiles, job_secret
-from muster.launcher._agreement._launcher import Launcher
+from muster.launcher._agreement._files import MemoryFiles, RendezvousFiles, StoredFiles, job_secret
+from muster.launcher._agreement._launcher import ENDING, Launcher
 from muster.launcher._agreement._log import RendezvousLog, join
-from muster.launcher._agreement._network import Network, own_address
+from muster.launcher._agreement._network import Network, NoNetwork, own_address

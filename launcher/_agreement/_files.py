@@ -1,4 +1,4 @@
-"""The rendezvous directory, on a file system or in a bucket."""
+"""The rendezvous directory, on a file system, in a bucket, or in a lone launcher's memory."""
 
 import asyncio
 import contextlib
@@ -67,6 +67,32 @@ class StoredFiles:
 
     async def delete(self, path: str) -> None:
         await self._wait(self._store.write(path, None))
+
+
+class MemoryFiles:
+    """For a job on one machine, whose only launcher has nobody to share them with."""
+
+    root = "memory://"
+
+    def __init__(self) -> None:
+        self._files: dict[str, bytes] = {}
+
+    async def read(self, path: str, length: int | None = None) -> bytes | None:
+        data = self._files.get(path)
+        return data and data[:length]
+
+    async def write(self, path: str, data: bytes, *, once: bool = False) -> bool:
+        if once and path in self._files:
+            return False
+        self._files[path] = data
+        return True
+
+    async def names(self, directory: str) -> list[str]:
+        inside = [path for path in self._files if path.startswith(f"{directory}/")]
+        return sorted(path.removeprefix(f"{directory}/") for path in inside)
+
+    async def delete(self, path: str) -> None:
+        self._files.pop(path, None)
 
 
 async def job_secret(files: RendezvousFiles, delay: float) -> bytes:

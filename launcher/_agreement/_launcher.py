@@ -27,7 +27,8 @@ from muster.launcher._records import (
     Seat,
     Settings,
 )
-from muster.launcher._restarts import ENDING
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # No restart follows these.
 
 # All in seconds.
 _BEAT = 0.25
@@ -45,12 +46,12 @@ class Launcher:
         me: Host,
         entry: LogEntry,
         log: RendezvousLog,
-        processes: Keeper,
+        keeper: Keeper,
         send: Callable[[Host, Envelope], None],
         say: Callable[[str], None],
         clock: Callable[[], float],
     ) -> None:
-        self._settings, self._me, self._log, self._processes = settings, me, log, processes
+        self._settings, self._me, self._log, self._keeper = settings, me, log, keeper
         self._post, self._say, self._clock = send, say, clock
         self._term = LogTerm(settings, me, entry, None, None, clock())
         self._woken = asyncio.Event()
@@ -81,7 +82,7 @@ class Launcher:
             self._status = 128 + number
         elif number in ENDING:
             self._signal, self._term.leaving = number, True
-        self._processes.send_signal(number, number in ENDING)
+        self._keeper.send_signal(number, number in ENDING)
         self.wake()
 
     def send(self, host: Host, message: LauncherMessage) -> None:
@@ -127,7 +128,7 @@ class Launcher:
         term.addressed = now
         self._preempted |= lead.preempted
         if not term.seat and not self._signal:
-            self._processes.stand_by(lead.under_way)
+            self._keeper.stand_by(lead.under_way)
             if not lead.gathering:
                 self.say_once("role", "standing by.")
         if lead.gathering and not term.over:
@@ -157,10 +158,10 @@ class Launcher:
             place = Assignment(
                 seat.number * each, each, entry.size * each, entry.coordinator, entry.attempt
             )
-            self._processes.start(place, entry.reached)
+            self._keeper.start(place, entry.reached, _policy.is_last(self._settings, entry))
             self._said.clear()
         else:
-            self._processes.stop()
+            self._keeper.stop()
         self.wake()
 
     def give_up(self, text: str) -> None:
@@ -171,11 +172,11 @@ class Launcher:
 
     def _end_attempt(self, term: LogTerm, cause: Cause | None) -> None:
         term.over, term.cause = True, cause
-        self._processes.stop()
+        self._keeper.stop()
         self.wake()
 
     def report(self) -> HostReport:
-        own, term = self._processes, self._term
+        own, term = self._keeper, self._term
         hears = bool(term.leader) or self._clock() - term.addressed < term.patience
         if not term.seat:
             return HostReport("leaving" if self._signal else own.state, own.port, hears)
@@ -186,8 +187,8 @@ class Launcher:
         if term.seat:
             self._watch_attempt(term, term.seat, now)
         elif not self._signal:
-            self._processes.stand_by(False)
-        term.done = self._processes.done
+            self._keeper.stand_by(False)
+        term.done = self._keeper.done
         if term.leader:
             self._lead(term, term.leader, now)
         elif term.has_news:
@@ -205,7 +206,7 @@ class Launcher:
             self._poller.hurry()
 
     def _watch_attempt(self, term: LogTerm, seat: Seat, now: float) -> None:
-        own, timeout = self._processes, self._settings.timeout
+        own, timeout = self._keeper, self._settings.timeout
         if now - term.beaten >= 0.9 * _BEAT:
             term.beaten = now
             for _, host in seat.neighbours:
@@ -224,7 +225,7 @@ class Launcher:
                 self._end_attempt(term, Cause("cut off", text, wall - timeout, wall, seat=number))
 
     def _lead(self, term: LogTerm, leader: Leader, now: float) -> None:
-        term.heard, leader.under_way = now, self._processes.under_way
+        term.heard, leader.under_way = now, self._keeper.under_way
         leader.preempted |= self._preempted
         leader.hear(self._me, self.report(), now)
         if cause := leader.reason_to_stop(now):
@@ -238,7 +239,7 @@ class Launcher:
             term.leader = term.proposal = None  # Let one that can reach the store take over.
 
     def _consider_leaving(self, term: LogTerm, now: float) -> None:
-        own = self._processes
+        own = self._keeper
         if own.state == "running":
             return
         self._idle = min(self._idle, now)

@@ -79,3 +79,19 @@ class Network:
         while not self._outgoing.empty():
             self._transmit(*self._outgoing.get_nowait())
         self._socket.close()
+
+
+class NoNetwork:
+    """What a launcher has when the whole job is on its machine."""
+
+    def __init__(self) -> None:
+        self.me = Host(secrets.token_hex(8), "", LOOPBACK, 0)
+
+    def send(self, host: Host, envelope: Envelope) -> None:
+        raise AssertionError(f"A job on one machine has no other host, but found {host}.")
+
+    async def serve(self, receive: Callable[[Envelope], None]) -> None:
+        """Nothing ever arrives."""
+
+    def close(self) -> None:
+        """Nothing was opened."""

@@ -212,7 +212,7 @@ class Node:
     def marks(self):
         return self._marks
 
-    def start(self, place, reached):
+    def start(self, place, reached, last):
         assert self.state == "ready", "two attempts would share a host"
         self.state, self.place, self.cause, self.done = "running", place, None, False
         self.port += 1
