@@ -132,7 +132,8 @@ class Launchers(Crowd):
         self._leader = entry.leader.address, entry.leader.port
         self._patience, self._sealed = [], {}
         for n, host in enumerate(hosts):
-            self._patience.append(LogTerm(settings, host, entry, Seat(n + 1, ()), None, 0).patience)
+            term = LogTerm(settings, host, entry, Seat(n + 1, ()), None, 0)
+            self._patience.append(term.contact.patience)
             for state in ("stopping", "ready"):
                 report = HostReport(state, 1, True, cause=cause if n < failing else None)
                 self._sealed[n, state] = seal(KEY, Envelope(entry.job, entry.index, host, report))

@@ -81,7 +81,7 @@ class Launcher:
         if number == signal.SIGINT == self._signal:
             self._status = 128 + number
         elif number in ENDING:
-            self._signal, self._term.leaving = number, True
+            self._signal, self._term.own.leaving = number, True
         self._keeper.send_signal(number, number in ENDING)
         self.wake()
 
@@ -106,9 +106,9 @@ class Launcher:
             case _ if envelope.index != term.entry.index:
                 if envelope.index < term.entry.index and term.details:
                     self.send_news(sender)
-            case Beat(preempted) if sender in term.beats:
+            case Beat(preempted) if sender in term.ring.heard:
                 self._preempted |= preempted
-                term.beats[sender] = now
+                term.ring.heard[sender] = now
             case HostReport() as report if term.leader:
                 term.leader.hear(sender, report, now)
                 self.send(sender, term.leader.message())
@@ -123,26 +123,26 @@ class Launcher:
         self.send(host, EntryNews(term.entry, seat))
 
     def _obey(self, term: LogTerm, sender: Host, lead: Lead, now: float) -> None:
-        if term.follow(sender, lead, now):
+        contact = term.contact
+        if contact.follow(sender, lead.rank, bool(term.leader), now):
             term.leader = None
-        term.addressed = now
         self._preempted |= lead.preempted
         if not term.seat and not self._signal:
             self._keeper.stand_by(lead.under_way)
             if not lead.gathering:
                 self.say_once("role", "standing by.")
-        if lead.gathering and not term.over:
+        if lead.gathering and not term.own.over:
             self._end_attempt(term, None)
-        if lead.asking or (term.report and not term.report.hears):
-            term.report = self.report()
-            self.send(sender, term.report)
+        if lead.asking or (contact.report and not contact.report.hears):
+            contact.report = self.report()
+            self.send(sender, contact.report)
 
     def adopt(self, entry: LogEntry, seat: Seat | None, details: Details | None) -> None:
         if entry.index <= self._term.entry.index:
             return
         self._preempted &= entry.job == self._term.entry.job
         self._term = term = LogTerm(self._settings, self._me, entry, seat, details, self._clock())
-        term.alive, term.leaving = True, bool(self._signal)
+        term.alive, term.own.leaving = True, bool(self._signal)
         self._poller.end()
         self._poller = LogPoller(self, term, self._log, self._clock)
         if entry.text:
@@ -171,81 +171,82 @@ class Launcher:
         self.wake()
 
     def _end_attempt(self, term: LogTerm, cause: Cause | None) -> None:
-        term.over, term.cause = True, cause
+        term.own.over, term.own.cause = True, cause
         self._keeper.stop()
         self.wake()
 
     def report(self) -> HostReport:
-        own, term = self._keeper, self._term
-        hears = bool(term.leader) or self._clock() - term.addressed < term.patience
+        keeper, term = self._keeper, self._term
+        hears = bool(term.leader) or self._clock() - term.contact.addressed < term.contact.patience
         if not term.seat:
-            return HostReport("leaving" if self._signal else own.state, own.port, hears)
-        preempted, cause = self._preempted or bool(self._signal), own.cause or term.cause
-        return HostReport(own.state, own.port, hears, own.done, preempted, cause, own.marks())
+            return HostReport("leaving" if self._signal else keeper.state, keeper.port, hears)
+        preempted, cause = self._preempted or bool(self._signal), keeper.cause or term.own.cause
+        return HostReport(
+            keeper.state, keeper.port, hears, keeper.done, preempted, cause, keeper.marks()
+        )
 
     def _tick(self, term: LogTerm, now: float) -> None:
         if term.seat:
             self._watch_attempt(term, term.seat, now)
         elif not self._signal:
             self._keeper.stand_by(False)
-        term.done = self._keeper.done
+        term.own.done, contact = self._keeper.done, term.contact
         if term.leader:
             self._lead(term, term.leader, now)
         elif term.has_news:
-            report = self.report()
-            if report.state != (term.report and term.report.state) or (
-                now - term.reported >= term.patience / 4
-            ):
-                term.report, term.reported = report, now
-                self.send(term.boss, report)
+            if contact.is_due(report := self.report(), now):
+                contact.report, contact.reported = report, now
+                self.send(contact.host, report)
         else:
-            term.heard = min(now, term.beats.get(term.boss, now))
+            contact.heard = min(now, term.ring.heard.get(contact.host, now))
         if self._signal:
             self._consider_leaving(term, now)
-        if term.proposal or (not term.leader and term.may_lead(now)):
+        if term.leader.pending if term.leader else term.may_lead(now):
             self._poller.hurry()
 
     def _watch_attempt(self, term: LogTerm, seat: Seat, now: float) -> None:
-        own, timeout = self._keeper, self._settings.timeout
-        if now - term.beaten >= 0.9 * _BEAT:
-            term.beaten = now
+        keeper, timeout = self._keeper, self._settings.timeout
+        if now - term.ring.sent >= 0.9 * _BEAT:
+            term.ring.sent = now
             for _, host in seat.neighbours:
                 self.send(host, Beat(self._preempted or bool(self._signal)))
-        if own.done:
-            own.stop()
-        if own.cause and not term.over:
+        if keeper.done:
+            keeper.stop()
+        if keeper.cause and not term.own.over:
             self._end_attempt(term, None)
         # Seat 0 leads once it has read the entry's details. Until then it shows no beacon.
-        blind = not (seat.number or term.leader) and now - term.looked > self._settings.fence
-        if blind and term.entry.outsiders >= self._settings.least and not term.over:
+        blind = (
+            not (seat.number or term.leader) and now - term.beacons.looked > self._settings.fence
+        )
+        if blind and term.entry.outsiders >= self._settings.least and not term.own.over:
             self._end_attempt(term, isolation())
         for number, host in seat.neighbours:
-            if now - term.beats[host] >= timeout and not term.over:
+            if now - term.ring.heard[host] >= timeout and not term.own.over:
                 text, wall = f"host {host.name} was silent for {timeout:g} s", time.time()
                 self._end_attempt(term, Cause("cut off", text, wall - timeout, wall, seat=number))
 
     def _lead(self, term: LogTerm, leader: Leader, now: float) -> None:
-        term.heard, leader.under_way = now, self._keeper.under_way
+        term.contact.heard, leader.under_way = now, self._keeper.under_way
         leader.preempted |= self._preempted
         leader.hear(self._me, self.report(), now)
         if cause := leader.reason_to_stop(now):
             self._end_attempt(term, cause)
-        elif leader.gathering and not term.over:
+        elif leader.gathering and not term.own.over:
             self._end_attempt(term, None)
-        term.proposal = term.proposal or leader.proposal(now)
+        leader.pending = leader.pending or leader.proposal(now)
         if now - leader.arrival > 1:  # Not once for each host of a job that is starting.
             self.say_once("waiting", leader.waiting)
-        if leader.gathering and now - term.looked > self._settings.lease:
-            term.leader = term.proposal = None  # Let one that can reach the store take over.
+        if leader.gathering and now - term.beacons.looked > self._settings.lease:
+            term.leader = None  # Let one that can reach the store take over.
 
     def _consider_leaving(self, term: LogTerm, now: float) -> None:
-        own = self._keeper
-        if own.state == "running":
+        keeper = self._keeper
+        if keeper.state == "running":
             return
         self._idle = min(self._idle, now)
-        in_touch = bool(term.leader) or now - term.addressed < 2 * term.patience
-        if in_touch and (own.done if term.seat else self._preempted):
+        in_touch = bool(term.leader) or now - term.contact.addressed < 2 * term.contact.patience
+        if in_touch and (keeper.done if term.seat else self._preempted):
             return  # The last upload takes as long as it takes.
         patience = _TO_LEAVE if term.seat and in_touch else _TO_LEARN
         if now - self._idle > patience:
-            self._status = 0 if term.seat and own.done else 128 + self._signal
+            self._status = 0 if term.seat and keeper.done else 128 + self._signal

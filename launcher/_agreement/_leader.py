@@ -63,6 +63,7 @@ class Leader:
         self._began = time.time()
         self.preempted = self.under_way = False
         self.waiting = ""
+        self.pending: _policy.NextEntry | None = None  # What its launcher is about to append.
 
     @property
     def gathering(self) -> bool:

@@ -20,11 +20,11 @@ from muster.launcher._records import (
     Seat,
 )
 
-_IDLE = 0.25  # Seconds between checks whether a visit is due.
+_IDLE = 0.25  # Seconds between checks whether anything is due.
 
 
 class PollerOwner(Protocol):
-    """The launcher on whose behalf the visits are made."""
+    """The launcher on whose behalf the log is read and written."""
 
     def report(self) -> HostReport: ...
     def send(self, host: Host, message: LauncherMessage) -> None: ...
@@ -36,7 +36,7 @@ class PollerOwner(Protocol):
 
 
 class LogPoller:
-    """They have a task of their own, so that a slow store never delays a heartbeat."""
+    """It has a task of its own, so that a slow store never delays a heartbeat."""
 
     def __init__(
         self, owner: PollerOwner, term: LogTerm, log: RendezvousLog, clock: Callable[[], float]
@@ -64,8 +64,8 @@ class LogPoller:
             self._needed.clear()
             now = self._clock()
             try:
-                if term.proposal:
-                    await self._propose(term.proposal)
+                if term.leader and term.leader.pending:
+                    await self._propose(term.leader, term.leader.pending)
                 elif term.leader and now >= due:
                     due, shown = now + BEACON_SECONDS, True
                     await self._show_beacon(term.leader, now)
@@ -75,7 +75,7 @@ class LogPoller:
                 elif not term.leader and (
                     (term.is_unheard(now) and now >= due) or term.may_lead(now)
                 ):
-                    due = now + term.look_period
+                    due = now + term.beacons.period
                     await self._look()
                     due = 0 if term.leader else due
                 else:
@@ -84,12 +84,10 @@ class LogPoller:
                 text = f"cannot use the rendezvous directory, for now: {error}"
                 self._owner.say_once("store", text)
                 term.lose_sight(self._clock())
-                await asyncio.sleep(term.look_period)
+                await asyncio.sleep(term.beacons.period)
 
-    async def _propose(self, proposal: _policy.NextEntry) -> None:
-        leader, self._term.proposal = self._term.leader, None
-        if not leader:
-            return
+    async def _propose(self, leader: Leader, proposal: _policy.NextEntry) -> None:
+        leader.pending = None
         # A write that seems to fail may have succeeded, so the log has the last word.
         if await self._log.append(*proposal):
             self._adopt(*proposal)
@@ -122,7 +120,7 @@ class LogPoller:
         term, marks = self._term, self._owner.report().marks
         await self._log.show(term.entry.index, leader.beacon(term.me, marks, now))
         leader.shown(now)
-        term.looked = self._clock()
+        term.beacons.looked = self._clock()
         self._owner.say_once("store", "")
         if leader.gathering:
             leader.learn(await self._log.beacons(term.entry.index))
@@ -132,13 +130,13 @@ class LogPoller:
             return
         term, entry = self._term, self._term.entry
         beacons = await self._log.beacons(entry.index)
-        term.alive |= term.see(beacons, self._clock())
-        term.looked = self._clock()
-        for host in {beacon.host for beacon in beacons} - {term.boss}:
+        term.alive |= term.beacons.see(beacons, self._clock())
+        now, followed = term.beacons.looked, term.contact.host
+        for host in {beacon.host for beacon in beacons} - {followed}:
             self._owner.send(host, self._owner.report())
-        if not term.may_lead(term.looked):
-            if term.alive and not term.seat and term.looked - term.heard > term.settings.lease:
-                where = f"{term.boss.name}, at UDP port {term.boss.port} of {term.boss.address}"
+        if not term.may_lead(now):
+            if term.alive and not term.seat and now - term.contact.heard > term.settings.lease:
+                where = f"{followed.name}, at UDP port {followed.port} of {followed.address}"
                 text = f"the job is running, but its leader does not answer: {where}."
                 self._owner.say_once("role", text)
         elif term.alive or entry.leader == term.me:
