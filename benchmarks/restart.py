@@ -15,6 +15,7 @@ import time
 import psutil
 
 from benchmarks import common
+from tests.helpers import until
 
 TRAINER = os.path.join(os.path.dirname(__file__), "..", "examples", "train_transformer.py")
 EVENTS = {
@@ -59,14 +60,15 @@ def recover(processes, spare, cache):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(command, env=os.environ | variables, **pipes) as launcher:
             try:
-                return measure(launcher, processes)
+                return measure(launcher, processes, spare != "none")
             finally:
                 launcher.send_signal(signal.SIGTERM)
                 launcher.communicate(timeout=60)
 
 
-def measure(launcher, processes):
+def measure(launcher, processes, has_spare):
     next(line for line in launcher.stdout if '"step": 5,' in line)
+    until(lambda: len(pythons(launcher)) == processes * (1 + has_spare))
     family = pythons(launcher)
     job, spare = family[:processes], family[processes:]
     for process in job:  # A real job runs long enough for its spare to get ready.

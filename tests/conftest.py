@@ -1,6 +1,11 @@
 import os
 import pathlib
+import runpy
+import signal
+import subprocess
+import sys
 import tempfile
+from unittest import mock
 
 # Before JAX is imported. Tests in this process get four devices to shard over.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
@@ -15,12 +20,49 @@ import pytest
 
 from muster import testing
 from tests import hosts
+from tests.helpers import ONE_DEVICE
+
+# A shell starts a background command with SIGINT ignored, and nohup does the same to SIGHUP. Every
+# process that a test starts would inherit that, so give the signals their usual effect.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+for number in SIGNALS:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        signal.signal(number, usual)
 
 
 @pytest.fixture(autouse=True, scope="session")
 def shared_launches():
     with testing.reuse_processes():
         yield
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the `muster` command in this process, which saves the second that importing JAX takes.
+
+    The processes of a job are real. A test that signals or kills the launcher needs `MUSTER`.
+    """
+
+    def run(*arguments, **environment):
+        argv, handlers = ["muster", *map(str, arguments)], {n: signal.getsignal(n) for n in SIGNALS}
+        earlier = capfd.readouterr()
+        try:
+            with (
+                mock.patch.object(sys, "argv", argv),
+                mock.patch.dict(os.environ, ONE_DEVICE | environment),
+                pytest.raises(SystemExit) as ending,
+            ):
+                runpy.run_module("muster.cli", run_name="__main__")
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            own = capfd.readouterr()
+            print(*earlier, *own, sep="", end="")  # For the report, if the test fails.
+        return subprocess.CompletedProcess(argv, ending.value.code, *own)
+
+    return run
 
 
 @pytest.fixture(params=["s3", "gs"])

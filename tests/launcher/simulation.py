@@ -8,7 +8,7 @@ import selectors
 import time
 from unittest import mock
 
-from muster.launcher._agreement._files import RendezvousError
+from muster.launcher._agreement._files import MemoryFiles, RendezvousError
 from muster.launcher._agreement._launcher import Launcher
 from muster.launcher._agreement._log import RendezvousLog, join
 from muster.launcher._records import Cause, Envelope, Host, Marks, Settings, seal, unseal
@@ -53,7 +53,7 @@ def simulate(scenario, seed=0, **settings):
 class World:
     def __init__(self, settings):
         self.settings, self.loop = settings, asyncio.get_running_loop()
-        self.hosts, self.stored = {}, {}
+        self.hosts, self.stored = {}, MemoryFiles()
         self.writes = collections.defaultdict(list)
         self.loss, self.latency = 0.0, 0.02  # Of packets, and of the store.
         self.step, self.last_step, self.bad_step = 0, None, None
@@ -121,6 +121,8 @@ Cost = collections.Counter
 
 
 class Files:
+    """The world's store, as one host reaches it."""
+
     root = "memory"
 
     def __init__(self, world, node):
@@ -134,15 +136,14 @@ class Files:
 
     async def read(self, path, length=None):
         await self._request()
-        data = self.world.stored.get(path)
-        self.node.cost["bytes read"] += len((data or b"")[:length])
-        return data and data[:length]
+        data = await self.world.stored.read(path, length)
+        self.node.cost["bytes read"] += len(data or b"")
+        return data
 
     async def write(self, path, data, *, once=False):
         await self._request()
-        if once and path in self.world.stored:
+        if not await self.world.stored.write(path, data, once=once):
             return False
-        self.world.stored[path] = data
         self.world.writes[path].append(self.world.loop.time())
         await self._request()  # The answer may be lost, too.
         self.node.cost["requests"] -= 1
@@ -150,12 +151,11 @@ class Files:
 
     async def names(self, directory):
         await self._request()
-        inside = [path for path in self.world.stored if path.startswith(f"{directory}/")]
-        return sorted(path.removeprefix(f"{directory}/") for path in inside)
+        return await self.world.stored.names(directory)
 
     async def delete(self, path):
         await self._request()
-        self.world.stored.pop(path, None)
+        await self.world.stored.delete(path)
 
 
 class Node:

@@ -7,16 +7,15 @@ import time
 
 import pytest
 
-from tests.helpers import MUSTER, command, gone, until
+from tests.helpers import gone, until
 from tests.launcher.rig import Rig, muster
 
 
-def status(root, *options):
-    return json.loads(command(*MUSTER, "status", f"{root}/my job é/", "--json", *options).stdout)
-
-
 @pytest.mark.compat
-def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path):
+def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path, cli):
+    def status(*options):
+        return json.loads(cli("status", f"{tmp_path}/my job é/", "--json", *options).stdout)
+
     launch = muster(tmp_path, "--hosts", "2:3", "--restarts", "9", "--hang-timeout", "5", "--grow")
     with Rig(tmp_path) as rig:
 
@@ -57,7 +56,7 @@ def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path):
 
         seats, _ = after((tmp_path / f"{standby}.raise").touch)
         rig.start("e", launch)
-        live = until(lambda: (found := status(tmp_path))["standbys"] and found)
+        live = until(lambda: (found := status())["standbys"] and found)
         assert (live["state"], live["hosts"], live["standbys"]) == ("running", hosts(seats), ["e"])
         assert live["step"] >= seats[0]["step"]
 
@@ -69,7 +68,7 @@ def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path):
         assert (tmp_path / "store" / str(last)).is_dir() and not rig.of("wrong")
         assert {event["attempt"] for event in rig.of("restored")} == set("0123456")
 
-        end = status(tmp_path, "--figure", tmp_path / "run.png")
+        end = status("--figure", tmp_path / "run.png")
         assert (end["state"], end["exit_status"], end["step"]) == ("finished", 0, last)
         assert [(restart["kind"], restart["host"]) for restart in end["restarts"]] == [
             ("killed", first[1]),
@@ -86,5 +85,5 @@ def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path):
         wasted = end["first_start_seconds"] + sum(sum(part.values()) for part in lost)
         assert end["useful_share"] == pytest.approx(1 - wasted / end["seconds"], abs=0.001)
         assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
-        table = command(*MUSTER, "status", tmp_path / "my job é").stdout
+        table = cli("status", tmp_path / "my job é").stdout
         assert f"State: finished, at step {last}" in table and f"host {first[0]} was lost" in table

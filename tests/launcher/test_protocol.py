@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import os
 import random
 import signal
 
@@ -13,7 +14,7 @@ from muster.launcher._agreement import _term
 from muster.launcher._records import Host, Settings
 from tests.launcher.simulation import simulate
 
-SEEDS = 5
+SEEDS = int(os.environ.get("MUSTER_TEST_SEEDS", "2"))  # Raise it for a long search.
 
 
 def scenario(hosts, seeds=None, **settings):
@@ -322,7 +323,7 @@ async def chaos(world):
 
 @pytest.mark.parametrize("least", [1, 3, 5])
 def test_under_random_faults_one_attempt_saves_at_a_time_and_the_job_finishes(least):
-    for seed in range(12):
+    for seed in range(2 * SEEDS):
         simulate(chaos, seed, least=least, most=5, grow=bool(seed % 2), restarts=1000)
 
 

@@ -1,40 +1,39 @@
-"""How far a spare job runs ahead. tests/cli/test_run.py has the restarts themselves."""
+"""How far a spare job runs ahead. `test_one_machine.py` has the restarts themselves."""
 
+import re
 import zipfile
 
 import pytest
 
-from muster.launcher import _internal as _launcher
-from muster.runtime._spare import Point
-from tests.helpers import ONE_DEVICE, write_script
+from tests.helpers import write_script
 
-MARK = "import os; open(os.environ['MARKS'], 'a').write(__name__ + ' ')\n"
-
-
-def job(arguments, held_at=None, lines=None, **environment):
-    output = (lambda _, line: lines.append(line)) if lines is not None else print
-    return _launcher.LocalJob(
-        [*map(str, arguments)], 1, output, ONE_DEVICE | environment, held_at=held_at
-    )
+# On a cluster, a spare gets MUSTER_PROCESS_ID only when it takes over.
+MARK = (
+    "import os; when = 'late' if 'MUSTER_PROCESS_ID' in os.environ else 'early'; "
+    "open(f\"{os.environ['MARKS']}/{when}\", 'a').write(__name__ + ' ')\n"
+)
+CLUSTER = ["--rendezvous", "job", "--address", "127.0.0.1"]
 
 
 @pytest.fixture
-def ahead(tmp_path, monkeypatch):
-    """Returns the modules that a spare runs before its release, and those after it."""
+def ahead(tmp_path, monkeypatch, cli):
+    """Returns the modules that a spare runs before it takes over, and those after.
+
+    A host of a cluster starts a spare while it waits for the first attempt.
+    """
     libraries = tmp_path / "installed"
     libraries.mkdir()
     for name in ("installed/chex", "installed/einops", "installed/own", "tqdm"):
         (tmp_path / f"{name}.py").write_text(MARK)
-    marks = tmp_path / "marks"
-    marks.touch()
+    marks = tmp_path / "early", tmp_path / "late"
+    for path in marks:
+        path.touch()
     monkeypatch.chdir(tmp_path)
 
     def ahead(*arguments):
-        with job(arguments, Point.IMPORTS, MARKS=str(marks), PYTHONPATH=str(libraries)) as spare:
-            assert spare.wait_until_held(60)
-            early = marks.read_text().split()
-            assert spare.release() and spare.wait(60) is None
-        return early, marks.read_text().split()[len(early) :]
+        result = cli("run", *CLUSTER, *arguments, MARKS=str(tmp_path), PYTHONPATH=str(libraries))
+        assert (result.returncode, result.stderr) == (0, "")
+        return tuple(path.read_text().split() for path in marks)
 
     return ahead
 
@@ -95,49 +94,82 @@ def test_a_zip_application_that_executes_itself_again(tmp_path, ahead):
     assert ahead("app.pyz") == ([], ["__main__", "__main__"])
 
 
-def test_a_spare_keeps_its_lines_and_one_that_has_failed_is_not_released(tmp_path):
-    lines = []
-    script = write_script(tmp_path, "import os.absent")
-    with job([script], Point.IMPORTS, lines) as spare:
-        assert not spare.wait_until_held(60) and not lines
-        assert not spare.release()
-    assert lines[-1].startswith("ModuleNotFoundError: No module named 'os.absent'")
+def test_a_spare_that_fails_while_its_host_waits_is_shown_and_does_not_take_over(tmp_path, cli):
+    (tmp_path / "chex.py").write_text(
+        "import os\nif 'MUSTER_PROCESS_ID' not in os.environ:\n    import os.absent"
+    )
+    (tmp_path / "own").mkdir()
+    script = write_script(tmp_path / "own", "import chex\nprint('trained')")
+    # The job waits three host timeouts for a second host, and by then the spare has failed.
+    flags = ["--hosts", "1:2", "--host-timeout", "1", "--address", "127.0.0.1"]
+    result = cli("run", "--rendezvous", tmp_path / "job", *flags, script, PYTHONPATH=str(tmp_path))
+    *_, error, last = result.stdout.splitlines()
+    assert error.startswith("[0] ModuleNotFoundError: No module named 'os.absent'")
+    assert (result.returncode, last) == (0, "[0] trained")
+    assert "the spare job has ended. This host starts afresh." in result.stderr
 
 
+# The first attempt saves, waits until any spare has come to rest, and prints how far that got.
 TRAINER = """
-    import os, sys, jax
+    import os, pathlib, sys, time
+    import jax, psutil
     from muster import checkpointing, runtime
 
-    jax.default_backend = lambda: sys.argv[1]
-    for call in sys.argv[2:]:
+    attempt, root = os.environ["MUSTER_RESTART_COUNT"], pathlib.Path(__file__).parent
+    back_end, last_call, *calls = sys.argv[1:]
+    jax.default_backend = lambda: back_end
+
+    def note(call):
+        with open(root / f"calls-{attempt}", "a") as calls:
+            print(call, file=calls)
+
+    def calls_of_spare():
+        return (root / "calls-1").read_text().split() if (root / "calls-1").exists() else []
+
+    def at_rest(process):
+        before = process.cpu_times()
+        time.sleep(0.3)
+        return process.cpu_times() == before and process.status() == psutil.STATUS_SLEEPING
+
+    for call in calls:
+        note(call)
         {"initialize": runtime.initialize, "devices": jax.devices}[call]()
-        open(f"{__file__}.{call}", "w").close()
-    with checkpointing.CheckpointManager(f"{__file__}.local") as manager:
+    note("manager")
+    with checkpointing.CheckpointManager(root / f"local-{attempt}") as manager:
+        note("save")
         manager.save(0, {"x": 0})
+    if attempt == "0":
+        deadline = time.monotonic() + 60
+        while last_call and last_call not in calls_of_spare() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        time.sleep(0.6 * (not last_call))  # The launcher looks for a save four times a second.
+        siblings = set(psutil.Process().parent().children()) - {psutil.Process()}
+        living = [other for other in siblings if other.status() != psutil.STATUS_ZOMBIE]
+        spares = [other for other in living if __file__ in other.cmdline()]
+        while not all(map(at_rest, spares)) and time.monotonic() < deadline:
+            pass
+        print("ran:", len(spares), *calls_of_spare())
+        sys.exit(len(spares))
+    print("ran:", *calls_of_spare())
     """
 
 
 @pytest.mark.parametrize(
-    ("arguments", "furthest"),
+    ("back_end", "calls", "early"),
     [
-        (["cpu"], Point.MANAGER),
-        (["gpu", "initialize", "devices"], Point.INITIALIZE),
-        (["gpu", "devices", "initialize"], None),
-        (["gpu"], None),
+        ("cpu", ["initialize"], ["initialize", "manager"]),
+        ("gpu", ["initialize", "devices"], ["initialize"]),
+        ("gpu", ["devices", "initialize"], []),
+        ("gpu", [], []),
     ],
 )
-def test_a_spare_is_never_let_at_accelerators_that_are_in_use(tmp_path, arguments, furthest):
-    with job([write_script(tmp_path, TRAINER), *arguments]) as running:
-        assert running.wait_until_under_way(60) == furthest
-        assert running.wait(60) is None
-
-
-@pytest.mark.parametrize(
-    ("point", "done"), [(Point.INITIALIZE, set()), (Point.MANAGER, {".initialize"})]
-)
-def test_a_spare_stops_short_of_the_call_that_holds_it(tmp_path, point, done):
-    with job([write_script(tmp_path, TRAINER), "cpu", "initialize"], point) as spare:
-        assert spare.wait_until_held(60)
-        assert {path.suffix for path in tmp_path.glob("script.py.*")} == done
-        assert spare.release() and spare.wait(60) is None
-    assert (tmp_path / "script.py.local").is_dir()
+def test_a_spare_stops_short_of_the_manager_and_of_accelerators_that_are_in_use(
+    tmp_path, cli, back_end, calls, early
+):
+    """`early` has the calls that a spare begins. It is held inside the last of them."""
+    script = write_script(tmp_path, TRAINER)
+    arguments = [back_end, early[-1] if early else "", *calls]
+    result = cli("run", "--restarts", "1", "--spare", "setup", script, *arguments)
+    before, *after = map(str.split, re.findall("ran: (.*)", result.stdout))
+    assert (result.returncode, before) == (0, ["1", *early] if early else ["0"])
+    assert after == [[*calls, "manager", "save"]] * bool(early)

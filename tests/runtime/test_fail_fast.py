@@ -3,6 +3,7 @@
 Left to JAX, each of these jobs would last 100 s or more. `benchmarks/cluster.py` has the times.
 """
 
+import contextlib
 import signal
 import textwrap
 
@@ -17,6 +18,7 @@ from jax.experimental import multihost_utils
 from muster import barrier, checkpointing, runtime
 me = int(os.environ["RANK"])
 runtime.initialize()
+print("connected")
 multihost_utils.process_allgather(0)
 """
 
@@ -60,24 +62,6 @@ def test_an_error_inside_a_manager_is_named_before_the_errors_that_it_causes(tmp
         assert "raised ValueError: the loss is NaN" in job[0].log.read_text()
 
 
-def test_an_error_that_a_rescue_causes_does_not_cut_the_rescue_short(tmp_path):
-    body = """
-        from muster.checkpointing._persistent._store import Store
-
-        def slowly(store, old, new, rename=Store.rename):
-            time.sleep(8 * (new == "0"))
-            rename(store, old, new)
-
-        Store.rename = slowly
-        manager = checkpointing.CheckpointManager(f"{__file__}.{me}", f"{__file__}.store")
-        for step in range(1000 if me else 2):
-            manager.save(step, {"x": 0})
-        """
-    with start(tmp_path, body, 2) as job:
-        assert [child.wait(60) for child in job] == [0, 1]
-    assert (tmp_path / "script.py.store" / "1").is_dir()
-
-
 def test_a_process_that_is_slow_to_finalise_still_exits_with_status_1(tmp_path):
     body = """
         class Slow:
@@ -91,37 +75,75 @@ def test_a_process_that_is_slow_to_finalise_still_exits_with_status_1(tmp_path):
         assert [child.wait(60) for child in job] == [1, 1]
 
 
-def test_a_killed_process_ends_the_others(tmp_path):
-    body = "time.sleep(600) if me == 0 else os.kill(os.getpid(), signal.SIGKILL)"
-    with start(tmp_path, body, 2) as job:
-        assert [child.wait(60) for child in job] == [1, -signal.SIGKILL]
-        assert "the job ends, because process 1 (" in job[0].log.read_text()
+# In each of these jobs, the processes do nothing but wait for 8 s or more.
+IDLE = {
+    "rescue": """
+        from muster.checkpointing._persistent._store import Store
 
+        def slowly(store, old, new, rename=Store.rename):
+            time.sleep(8 * (new == "0"))
+            rename(store, old, new)
 
-def test_with_recoverability_survivors_outlive_an_error_until_a_sigterm_ends_them(tmp_path):
-    body = """
+        Store.rename = slowly
+        manager = checkpointing.CheckpointManager(f"{__file__}.{me}", f"{__file__}.store")
+        for step in range(1000 if me else 2):
+            manager.save(step, {"x": 0})
+        """,
+    "killed": "time.sleep(600) if me == 0 else os.kill(os.getpid(), signal.SIGKILL)",
+    "recoverable": """
+        import psutil
+
+        other = psutil.Process(barrier.all_gather(os.getpid())[1])
         if me == 1:
             raise ValueError("the loss is NaN")
-        while not os.path.exists(f"{__file__}.gone"):
+        while other.is_running() and other.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.05)
         time.sleep(7)
         print("survived")
         time.sleep(600)
-        """
-    with start(tmp_path, body, 2, JAX_ENABLE_RECOVERABILITY="1") as job:
-        assert job[1].wait(60) == 1
-        (tmp_path / "script.py.gone").touch()
-        until(lambda: "survived" in job[0].log.read_text())
-        job[0].terminate()
-        assert job[0].wait(20) == -signal.SIGTERM
-
-
-def test_an_error_after_the_job_has_shut_down_ends_no_other_process(tmp_path):
-    body = """
+        """,
+    "shut down": """
         jax.distributed.shutdown()
         if me == 1:
             raise ValueError("this is no longer the job's concern")
         time.sleep(8)
-        """
-    with start(tmp_path, body, 2) as job:
-        assert [child.wait(60) for child in job] == [0, 1]
+        """,
+}
+
+
+@pytest.fixture(scope="module")
+def idle(tmp_path_factory):
+    """The jobs of `IDLE`, which run side by side so that they wait at the same time."""
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for name, body in IDLE.items():
+            variables = {"JAX_ENABLE_RECOVERABILITY": "1"} if name == "recoverable" else {}
+            job = start(tmp_path_factory.mktemp("job"), body, 2, **variables)
+            jobs[name] = first, _ = stack.enter_context(job)
+            # One at a time, since eight imports of JAX at once would starve the first jobs.
+            until(lambda first=first: "connected" in first.log.read_text())
+        yield jobs
+
+
+def test_an_error_that_a_rescue_causes_does_not_cut_the_rescue_short(idle):
+    job = idle["rescue"]
+    assert [child.wait(60) for child in job] == [0, 1]
+    assert (job[0].log.parent / "script.py.store" / "1").is_dir()
+
+
+def test_a_killed_process_ends_the_others(idle):
+    job = idle["killed"]
+    assert [child.wait(60) for child in job] == [1, -signal.SIGKILL]
+    assert "the job ends, because process 1 (" in job[0].log.read_text()
+
+
+def test_with_recoverability_survivors_outlive_an_error_until_a_sigterm_ends_them(idle):
+    job = idle["recoverable"]
+    until(lambda: "survived" in job[0].log.read_text())
+    assert job[1].wait(60) == 1
+    job[0].terminate()
+    assert job[0].wait(20) == -signal.SIGTERM
+
+
+def test_an_error_after_the_job_has_shut_down_ends_no_other_process(idle):
+    assert [child.wait(60) for child in idle["shut down"]] == [0, 1]

@@ -1,15 +1,17 @@
 """A real Slurm, with daemons of its own, on two hosts."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
-from muster.launcher._internal import read_status
+from muster.runtime import _launchers
 from tests import hosts
 from tests.helpers import ROOT, command, need, until, write_script
 from tests.runtime.launching import JOB, OPEN_MPI, ranks_that_met, two_jobs_at_once
@@ -62,18 +64,25 @@ def test_slurm(slurm):
 
 
 def test_each_task_takes_its_own_gpus(slurm, tmp_path):
+    """The tasks only write down their variables, since importing JAX in each takes far longer."""
     script = write_script(
         tmp_path,
         """
-        import os
-        from muster.runtime import _launchers
-
-        launch = _launchers.detect(os.environ)
-        seen = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
-        own = _launchers.local_gpus(launch, _launchers.visible_gpus(launch))
-        os.write(1, f"{''.join(seen if own is None else [seen[i] for i in own])} ".encode())
+        import json, os
+        with open(f"{__file__}.{os.environ['SLURM_PROCID']}", "w") as file:
+            json.dump(dict(os.environ), file)
         """,
     )
+
+    def gpus(path):
+        variables = path.read_text()
+        path.unlink()
+        with mock.patch.dict(os.environ, json.loads(variables), clear=True):
+            launch = _launchers.detect(os.environ)
+            seen = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
+            own = _launchers.local_gpus(launch, _launchers.visible_gpus(launch))
+        return "".join(seen if own is None else [seen[i] for i in own])
+
     for options, expected in {
         "--gpus-per-task=1 --gpu-bind=none": ["0", "1"],
         "--gpus-per-task=4": ["0123", "4567"],
@@ -84,7 +93,7 @@ def test_each_task_takes_its_own_gpus(slurm, tmp_path):
         # Slurm sets other variables if the options are the allocation's, as with sbatch.
         for launch in (["srun", *options], ["salloc", *options, "srun"]):
             result = command(*slurm, *launch, sys.executable, script)
-            assert sorted(result.stdout.split()) == expected, (launch, result.stderr)
+            assert sorted(map(gpus, tmp_path.glob("script.py.*"))) == expected, (launch, result)
 
 
 def test_the_recipe_restarts_a_step_on_the_nodes_that_hold_its_checkpoint(slurm, tmp_path):
@@ -114,7 +123,7 @@ def test_the_recipe_restarts_a_step_on_the_nodes_that_hold_its_checkpoint(slurm,
     assert all(f"{node} restored {{'node': '{node}'}}" in log.read_text() for node in hosts.NAMES)
 
 
-def test_the_recipe_for_muster_run_goes_on_when_a_node_goes_down(slurm, remote, tmp_path):
+def test_the_recipe_for_muster_run_goes_on_when_a_node_goes_down(slurm, remote, tmp_path, cli):
     script = write_script(
         tmp_path,
         """
@@ -154,6 +163,6 @@ def test_the_recipe_for_muster_run_goes_on_when_a_node_goes_down(slurm, remote, 
         (tmp_path / "finish").touch()
         command(*cable, "up")
         print(log.read_text())
-    until(lambda: read_status(str(job)).state == "finished")
+    until(lambda: cli("status", job).stdout.startswith("State: finished"))
     assert (tmp_path / "resumed").read_text() == "north 1 7"
     until(lambda: not command(*slurm, "squeue", "-h", "-t", "running").stdout)
