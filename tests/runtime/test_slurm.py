@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -118,8 +120,15 @@ def test_the_recipe_restarts_a_step_on_the_nodes_that_hold_its_checkpoint(slurm,
         """,
     )
     log, recipe = tmp_path / "log", ROOT / "examples" / "slurm.sh"
-    sbatch = ["sbatch", "--wait", "--nodes=2", "--output", log, recipe, sys.executable, script]
-    assert command(*slurm, *sbatch, timeout=90).returncode == 0, log.read_text()
+    sbatch = ["sbatch", "--parsable", "--nodes=2", "--output", log, recipe, sys.executable, script]
+    number = command(*slurm, *sbatch).stdout.strip()
+
+    def ending():  # `sbatch --wait` would look only after 2, 10 and 42 s.
+        time.sleep(0.3)
+        job = command(*slurm, "scontrol", "show", "job", number).stdout
+        return re.search(r"JobState=(COMPLETED|FAILED).*ExitCode=(\S+)", job, re.DOTALL)
+
+    assert until(ending, 90).groups() == ("COMPLETED", "0:0"), log.read_text()
     assert all(f"{node} restored {{'node': '{node}'}}" in log.read_text() for node in hosts.NAMES)
 
 
