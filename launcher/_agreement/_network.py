@@ -88,7 +88,7 @@ class NoNetwork:
         self.me = Host(secrets.token_hex(8), "", LOOPBACK, 0)
 
     def send(self, host: Host, envelope: Envelope) -> None:
-        raise AssertionError(f"A job on one machine has no other host, but found {host}.")
+        """There is no other host."""
 
     async def serve(self, receive: Callable[[Envelope], None]) -> None:
         """Nothing ever arrives."""
