@@ -1,5 +1,6 @@
 """The checkpoint manager."""
 
+import dataclasses
 import math
 import os
 import types
@@ -260,7 +261,9 @@ class AdapterManager(CheckpointManager):
 
     def held_steps(self) -> set[int]:
         """Every step that a restart could find, including those about to be deleted."""
-        return self._saver.view.held()
+        view = self._saver.view
+        ahead = view.history.before(LARGEST_STEP, force=True)  # A restore abandons nothing.
+        return view.held() | dataclasses.replace(view, history=ahead).held()
 
 
 class FrontManager(AdapterManager):

@@ -3,7 +3,7 @@
 Only the job that owns the directory can publish or delete in it.
 """
 
-from muster.checkpointing._persistent._abandoned import remove_abandoned, remove_remains
+from muster.checkpointing._persistent._abandoned import remove_abandoned, remove_remains, set_aside
 from muster.checkpointing._persistent._adapter_step import AdapterStepWriter, adapter_shares
 from muster.checkpointing._persistent._conventions import digits_in, items_in
 from muster.checkpointing._persistent._foreign import ForeignStep, items_of

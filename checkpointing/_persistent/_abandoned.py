@@ -1,11 +1,25 @@
-"""Removes abandoned steps from a persistent directory, which a live job may be using."""
+"""Moves and removes abandoned steps, without owning the persistent directory."""
 
 import posixpath
 
+from muster.checkpointing import _base, _model
 from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._model import SaveInfo
 from muster.checkpointing._persistent import _bucket_owner, _steps
+from muster.checkpointing._persistent._orbax_metadata import COMMIT
 from muster.checkpointing._persistent._store import Store
+
+
+def set_aside(store: Store, name: str) -> None:
+    """Moves a step out of sight in a directory that Orbax manages, and that so has no owner."""
+    if not store.is_remote:
+        if store.entries(name):
+            _steps.move_to(store, _steps.ASIDE, name, name)
+        return
+    stamps, target = store.files(name), f"{_steps.ASIDE}/{_model.new_id()}/{name}"
+    for paths in (stamps.keys() - {COMMIT}, stamps.keys() & {COMMIT}):
+        _base.in_parallel(lambda path: store.copy(f"{name}/{path}", f"{target}/{path}"), [*paths])
+    _bucket_owner.delete_listed(store, name, stamps)
 
 
 def remove_abandoned(store: Store, name: str, save: SaveInfo) -> None:

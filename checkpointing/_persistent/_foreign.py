@@ -33,20 +33,23 @@ class ForeignStep:
 
     process_states: list[Any] | None = None
 
-    def __init__(self, store: Store, step: str, save: SaveInfo, item_name: str = "state") -> None:
+    def __init__(
+        self, store: Store, step: str, save: SaveInfo, item_name: str | None = "state"
+    ) -> None:
+        """With no `item_name`, the tree is always a dict of all the pytree items."""
         if not (names := items_of(store, step)):
             raise CheckpointError(
                 f"{store.url(step)} is not a checkpoint that Muster recognises: it has "
                 "no pytree item. Move the directory away."
             )
-        names = state_items(names, item_name)
+        names = state_items(names, item_name) if item_name else names
         self.step, self.metrics = save.step, save.metrics
         self.leaves: dict[int, SavedLeaf] = {}
         self.empties: list[tuple[Path, str]] = []
         self._items: dict[ForeignItem, dict[int, int]] = {}  # Each one's numbers for the leaves.
         for name in names:
             item = ForeignItem(store, posixpath.join(step, name).rstrip("/"))
-            top = (name,) if len(names) > 1 else ()
+            top = (name,) if len(names) > 1 or not item_name else ()
             self._items[item] = dict(enumerate(item.leaves, len(self.leaves)))
             for number, own in self._items[item].items():
                 self.leaves[number] = item.leaves[own]._replace(path=top + item.leaves[own].path)

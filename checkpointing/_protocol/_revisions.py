@@ -75,10 +75,14 @@ def _has_same_state(job: Job, staged: StagedSave, first: Reader) -> bool:
 
 def merged(old: str | None, new: str | None) -> str | None:
     """The metrics of a step, with those of a later call that it has no value for."""
-    if old and new and (added := json.loads(new).keys() - json.loads(old).keys()):
-        return json.dumps(
-            json.loads(old) | {k: v for k, v in json.loads(new).items() if k in added}
-        )
+
+    def merge(first: Any, second: Any) -> Any:
+        if not (isinstance(first, dict) and isinstance(second, dict)):
+            return first
+        return first | {k: merge(first[k], v) if k in first else v for k, v in second.items()}
+
+    if old and new and (whole := merge(json.loads(old), json.loads(new))) != json.loads(old):
+        return json.dumps(whole)
     return old or new
 
 
