@@ -1,7 +1,6 @@
 """The checkpoint manager."""
 
 import dataclasses
-import math
 import os
 import types
 import weakref
@@ -264,50 +263,3 @@ class AdapterManager(CheckpointManager):
         view = self._saver.view
         ahead = view.history.before(LARGEST_STEP, force=True)  # A restore abandons nothing.
         return view.held() | dataclasses.replace(view, history=ahead).held()
-
-
-class FrontManager(AdapterManager):
-    """Has no persistent tier, since it stands in front of one of Orbax's managers."""
-
-    def __init__(
-        self, local_directory: os.PathLike[str], run: str, options: CheckpointManagerOptions
-    ) -> None:
-        self._run = run
-        super().__init__(local_directory, options=options)
-
-    @property
-    def is_stranded(self) -> bool:
-        """Whether it was opened on commits of which none can be recovered."""
-        return self._saver.view.history.stranded
-
-    @property
-    def is_signalled(self) -> bool:
-        return self._watch.signalled
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether a save has. After `meet`, every process gets the same answer."""
-        return self._saver.last_error is not None
-
-    def is_due(self, step: int, latest: int | None) -> bool:
-        """By the local options, if `latest` is the newest step that still counts."""
-        options, view = self._saver.view.options.local, self._saver.view
-        if options.should_save_fn:
-            return bool(options.should_save_fn(step, latest))
-        return (latest is None and bool(options.max_overhead)) or view.local_due(step)
-
-    def wait_for_save(self, timeout: float = math.inf) -> bool:
-        return self._saver.wait(timeout)
-
-    def meet(self, name: str, timeout: float | None) -> None:
-        """Waits for every process. It raises at once if one is in another call."""
-        self._session.check_open()
-        self._saver.call(name, lambda _: None, timeout=timeout)
-
-    def delete_after(self, step: int) -> None:
-        """Deletes all later steps, whole or not, and goes on from `step`, which may be -1."""
-        with _runtime.holding("pauses"):
-            _protocol.delete_after(self._session.job, self._saver, step)
-
-    def abandon(self, error: BaseException) -> None:
-        self._session.abandon(error)

@@ -10,7 +10,7 @@ An option that Muster cannot honour raises `NotImplementedError`. See docs/from-
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -39,7 +39,10 @@ __all__ = [
 
 
 class CheckpointManager:
-    """Takes the arguments of Orbax's emergency `CheckpointManager`, and has its methods."""
+    """Takes the arguments of Orbax's emergency `CheckpointManager`, and has its methods.
+
+    `reject_nan` and `check_replicas` are those of Muster's own `CheckpointManagerOptions`.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,8 @@ class CheckpointManager:
         item_handlers: Any = None,
         handler_registry: Any = None,
         persistent_non_replicated_directory: str | os.PathLike[str] | None = None,
+        reject_nan: bool | None = None,
+        check_replicas: Literal["warn", "raise", "off"] = "raise",
     ) -> None:
         options = options or CheckpointManagerOptions()
         self._axis = options.replica_axis_index
@@ -63,7 +68,11 @@ class CheckpointManager:
                 f"{global_mesh.axis_names}."
             )
         self.global_mesh, self._abstract_state, self._logger = global_mesh, abstract_state, logger
-        self._options = _translate(options, replicas=global_mesh.devices.shape[self._axis])
+        self._options = dataclasses.replace(
+            _translate(options, replicas=global_mesh.devices.shape[self._axis]),
+            reject_nan=reject_nan,
+            check_replicas=check_replicas,
+        )
         if metadata:  # Orbax's constructor records it in the directory, unless that has some.
             named = ocp.CheckpointManagerOptions(step_name_format=options.step_name_format)
             ocp.CheckpointManager(persistent_directory, options=named, metadata=metadata).close()
@@ -117,6 +126,9 @@ class CheckpointManager:
         saved = self._manager.save(
             step, state, custom_metadata=custom_metadata, metrics=metrics, force=force
         )
+        if force and step == latest and args.get("dataset") is not None:
+            # A step that is replaced keeps its dataset until the new state has passed the checks.
+            self._save_dataset(step, args.dataset, custom_metadata)
         if saved and self._logger:
             self._logger.log_entry(dataclasses.asdict(self._manager.save_stats()[-1]))
         return saved

@@ -125,9 +125,10 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
     ) -> bool:
         """As in Orbax, but the step goes to RAM first. Returns whether either saved it."""
 
+        ranked = metrics if self._options.best_fn or self._options.preservation_policy else None
+
         def offer() -> Offer:
-            is_ranked = self._options.best_fn or self._options.preservation_policy
-            offer = Offer(custom_metadata, metrics if is_ranked else None)
+            offer = Offer(custom_metadata, ranked)
             for name, own in self._args_by_item(items, save_kwargs, args, saving=True).items():
                 v0_items.add(offer, name, self._handler_for(name, own), own)
             return offer
@@ -135,7 +136,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         def to_orbax(force: bool, _: bool) -> Any:
             return own_save(step, items, save_kwargs, metrics, force, args, custom_metadata)
 
-        call, own_save = Save(step, offer, bool(force)), super().save
+        call, own_save = Save(step, offer, ranked, bool(force)), super().save
         with self._as_orbax():
             return bool(self._ram.save(call, to_orbax)) or call.is_held
 

@@ -112,7 +112,7 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
 
         context, own_save = _orbax.get_context(self._context), super().save_checkpointables_async
         offer = functools.partial(_offer, context, checkpointables, custom_metadata, metrics)
-        response = self._ram.save(call := Save(step, offer, force, overwrite), to_orbax)
+        response = self._ram.save(call := Save(step, offer, metrics, force, overwrite), to_orbax)
         return response or (_Response(self._ram.wait) if call.is_held else None)
 
     def _persist(self, held: Held, trees: dict[str, Any]) -> None:

@@ -1,22 +1,35 @@
 """What the steps in RAM need of the manager, while Orbax is the one that uploads them."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import math
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from muster import barrier
-from muster.checkpointing import _reading
-from muster.checkpointing._base import CheckpointError, Restored
-from muster.checkpointing._manager import FrontManager
+from muster.checkpointing import _protocol, _reading
+from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
+from muster.checkpointing._manager import AdapterManager
 from muster.checkpointing._model import Entry, History, Leeway
-from muster.checkpointing._pytree import Assembly, Target
+from muster.checkpointing._pytree import Assembly, Contents, Target
+from muster.runtime import _internal as _runtime
 
 
-class Front(FrontManager):
-    """Every process makes the same calls, except for those that say otherwise."""
+class FrontManager(AdapterManager):
+    """Has no persistent tier. Every process makes the same calls, unless one says otherwise."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        local_directory: os.PathLike[str],
+        run: str,
+        options: CheckpointManagerOptions,
+        stored: Callable[[], Contents],
+    ) -> None:
+        """`stored` opens the step that a save's numbers are compared with if RAM has none."""
+        self._run = run
+        super().__init__(local_directory, options=options)
+        self._saver._committer.flaws.outside = stored
         self._pinned: dict[int, Entry] = {}
         self._restored: dict[int, Entry] = {}  # Since the last save.
 
@@ -25,12 +38,51 @@ class Front(FrontManager):
         return self._saver._agreed.history
 
     @property
+    def is_stranded(self) -> bool:
+        """Whether it was opened on commits of which none can be recovered."""
+        return self._saver.view.history.stranded
+
+    @property
+    def is_signalled(self) -> bool:
+        return self._watch.signalled
+
+    def has_news(self, ask_jax: bool) -> bool:
+        return self._watch.has_news(ask_jax)
+
+    def is_due(self, step: int, latest: int | None) -> bool:
+        """By the local options, if `latest` is the newest step that still counts."""
+        options, view = self._saver.view.options.local, self._saver.view
+        if options.should_save_fn:
+            return bool(options.should_save_fn(step, latest))
+        return (latest is None and bool(options.max_overhead)) or view.local_due(step)
+
+    def wait_for_save(self, timeout: float = math.inf) -> bool:
+        return self._saver.wait(timeout)
+
+    def meet(self, name: str, timeout: float | None) -> None:
+        """Waits for every process. It raises at once if one is in another call."""
+        self._session.check_open()
+        self._saver.call(name, lambda _: None, timeout=timeout)
+
+    def delete_after(self, step: int) -> None:
+        """Deletes all later steps, whole or not, and goes on from `step`, which may be -1."""
+        with _runtime.holding("pauses"):
+            _protocol.delete_after(self._session.job, self._saver, step)
+
+    def abandon(self, error: BaseException) -> None:
+        self._session.abandon(error)
+
+    def forget_bad_numbers(self) -> None:
+        self._saver.forget_bad_numbers()
+
+    @property
     def has_verdict(self) -> bool:
         """Whether the last save has failed, and all processes are there to learn that."""
         return self.is_verdict(self._saver.error)
 
     def is_verdict(self, error: BaseException | None) -> bool:
-        if error is None or error is not self._saver.last_error:
+        is_own = error is self._saver.last_error
+        if error is None or not is_own:
             return False
         has_stopped = self._session.job.votes.saves.abandoned
         return not (has_stopped or isinstance(error.__cause__, barrier.BarrierError))
@@ -52,16 +104,31 @@ class Front(FrontManager):
         committed = self.committed()
         self._pinned = {step: committed[step] for step in sorted(steps) if step in committed}
 
-    def save(self, step: int, state: Any, **arguments: Any) -> bool:
-        if self._history.owed != (owed := tuple(self._pinned.values())):
-            self._saver.wait()  # Only one thread changes the history at a time.
-            spared = self._history.spared
+    def put(self, step: int, state: Any, is_checked_in_full: bool, **arguments: Any) -> None:
+        """Saves the step, in place of any earlier save of it."""
+        saver, owed = self._saver, tuple(self._pinned.values())
+        if is_checked_in_full:
+            saver.wait()
+            saver._stager.has_met_drift = True  # The save then compares all the replicas.
+        if self._history.before(step, force=True).owed != owed:
+            saver.wait()  # Only one thread changes the history at a time.
+            history = self._history.before(step, force=True)
+            spared = history.spared
             spared = spared if spared is None else spared | {entry.save.id for entry in owed}
-            self._saver._agreed.history = dataclasses.replace(
-                self._history, owed=owed, spared=spared
-            )
+            saver._agreed.history = dataclasses.replace(history, owed=owed, spared=spared)
         self._restored = {}
-        return super().save(step, state, **arguments)
+        self.save(step, state, force=True, **arguments)
+
+    def compare_replicas(self, step: int) -> None:
+        """Those that the step's save has left out, as far as the trainer still has them."""
+
+        def compare(_: object) -> None:
+            problem, check = f"Cannot make step {step} persistent", self._saver.uploads.replicas
+            with self._session.job.votes.saves.together("replicas", problem):
+                if check and check.save.step == step:
+                    check.compare_the_rest()
+
+        self._saver.call("replicas", compare)
 
     def fetch(self, step: int, targets: Mapping[str, Any]) -> Restored:
         # A leaf is matched by its dotted path, so a flat dict can stand for the trees.
@@ -74,10 +141,17 @@ class Front(FrontManager):
         """The saves that this process knows to be committed. Safe in any thread."""
         return self._restored | self._pinned | {e.save.step: e for e in self._history.kept}
 
+    def reading(self, saves: Collection[str]) -> AbstractContextManager[None]:
+        """Keeps later saves out of the slots of these. Safe in any thread."""
+        return self._session.job.local.pinning(saves)
+
     def peek(self, entry: Entry, targets: Mapping[str, Any]) -> Restored:
-        """Like `fetch`, but with no vote and no effect on later saves. Safe in any thread."""
-        job = self._session.job
-        reader, process = job.reader(entry), (job.index, job.size)
+        """Like `fetch`, but with no vote and no effect on later saves. Safe in any thread.
+
+        In a job of another size than the save's, it reads the own values of process 0.
+        """
+        job, size = self._session.job, entry.save.processes
+        reader, process = job.reader(entry), (job.index if job.size == size else 0, size)
         contents = _reading.SaveContents(reader, _reading.summarise_private(reader), process)
         target = Target(targets, Leeway(partial=True, cast=True))
         return Assembly(contents, target, in_stages=True).read(process)

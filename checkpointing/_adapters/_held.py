@@ -130,6 +130,7 @@ def renew(folder: pathlib.Path) -> None:
     items = folder.parent.parent
     items.parent.mkdir(0o700, parents=True, exist_ok=True)  # A clean-up may have removed either.
     items.mkdir(0o700, exist_ok=True)
+    items.chmod(0o700)
     folder.mkdir(0o700, parents=True)
 
 

@@ -118,6 +118,10 @@ class Outliner:
         signature = treedef, list(map(_token, leaves))
         if not self._drawn or self._drawn[0] != signature:
             outline = Outline.of(trees)
+            # A state whose leaves come and go must not make this grow.
+            last = self._drawn[1].leaves if self._drawn else outline.leaves
+            keys = {(leaf.name, leaf.shape) for leaf in last} & self.shardings.keys()
+            self.shardings = {key: self.shardings[key] for key in keys}
             self._drawn = signature, outline, outline.encode()
             self.note(outline.leaves, leaves)
         return treedef, *self._drawn[1:]

@@ -85,8 +85,19 @@ class Rescue:
             return True
         return False
 
+    def _is_called_for(self) -> bool:
+        """A process that is stuck in C cannot pass a SIGTERM on to JAX, so it sets a key."""
+        is_called_for = self._ram.manager.has_news(ask_jax=jax.process_index() == 0)
+        with contextlib.suppress(_runtime.ServiceError):
+            if coordinator := _runtime.coordinator():
+                key = f"muster/rescue/{_barrier.digest(self._scope)}"
+                if is_called_for:
+                    coordinator.set(key, b"")
+                return coordinator.get(key, 0) is not None
+        return is_called_for
+
     def _run(self) -> None:
-        while not self._ram.manager.is_signalled:
+        while not self._is_called_for():
             if not self._sleep(_POLL):
                 return
         self._has_begun = True
@@ -105,19 +116,16 @@ class Rescue:
             self._vote({"pauses": None})
             return True
         try:
-            committed = self._ram.manager.committed()
             if (lacking := self._lacking()) is None:
                 ballots = self._vote({"pauses": self._pauses})
                 return len(ballots) > 1
+            committed = self._ram.manager.committed()
             done = max((held.step for held in self.written), default=-1)
             own = {h.step: h for h in lacking.steps if h.step in committed and h.step > done}
             saves = sorted((step, committed[step].save.id) for step in own)
-            ballots = self._vote({"pauses": self._pauses, "saves": saves})
-            if all(ballot["pauses"] == self._pauses for _, ballot in ballots):
-                shared = [
-                    s for s in saves if all(list(s) in b.get("saves", ()) for _, b in ballots)
-                ]
-                for step in (s for s, _ in shared if s in lacking.owed or s == shared[-1][0]):
+            with self._ram.manager.reading([name for _, name in saves]):
+                shared = self._agree_on(saves)
+                for step in (step for step in shared if step in (*lacking.owed, shared[-1])):
                     self._store(own[step], committed[step])
             return True
         except CheckpointError as error:
@@ -125,6 +133,13 @@ class Rescue:
             return True
         finally:
             self._lock.release()
+
+    def _agree_on(self, saves: list[tuple[int, str]]) -> list[int]:
+        """The steps of the saves that every process has. Empty if their pauses differ."""
+        ballots = [cast for _, cast in self._vote({"pauses": self._pauses, "saves": saves})]
+        if any(ballot["pauses"] != self._pauses for ballot in ballots):
+            return []
+        return [s[0] for s in saves if all(list(s) in b.get("saves", ()) for b in ballots)]
 
     @_runtime.holding("rescues")
     def _store(self, held: Held, entry: Entry) -> None:

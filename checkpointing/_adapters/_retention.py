@@ -1,14 +1,18 @@
-"""What Orbax's retention would do with a step from RAM."""
+"""Which steps stay in Orbax's directory: by its retention, and after a rollback."""
 
+import contextlib
 import datetime
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+from orbax.checkpoint import checkpoint_managers as policies
 from orbax.checkpoint.checkpoint_manager import CheckpointInfo
-from orbax.checkpoint.checkpoint_managers import PreservationContext
 
-from muster import barrier
+from muster.barrier import _internal as _barrier
+from muster.checkpointing import _model, _persistent
 from muster.checkpointing._adapters._held import Held
+from muster.checkpointing._base import CheckpointError
 
 
 def info_of(held: Held) -> Any:
@@ -17,17 +21,37 @@ def info_of(held: Held) -> Any:
 
 def would_keep(orbax: Any, held: Held) -> bool:
     kept = orbax._preservation_policy.should_preserve(
-        [*orbax._checkpoints, info_of(held)], context=PreservationContext()
+        [*orbax._checkpoints, info_of(held)], context=policies.PreservationContext()
     )
     return bool(kept[-1])
 
 
-def would_refuse(orbax: Any, held: Held) -> bool:
-    """Collective. Orbax raises if it moves a step to `todelete_subdir` that is there already."""
-    if not (trash := orbax._options.todelete_subdir):
-        return False
-    verdict = None
-    if jax.process_index() == 0:
-        place = orbax._get_write_step_directory(held.step, orbax.directory / trash)
-        verdict = place.exists() and not would_keep(orbax, held)
-    return bool(barrier.broadcast(verdict, "muster.checkpointing trash"))
+@contextlib.contextmanager
+def keeping(orbax: Any, step: int) -> Iterator[None]:
+    """Around a save of the step that a restart needs. Retention spares it until the next save."""
+    if jax.process_index() == 0 and (trash := orbax._options.todelete_subdir):
+        old = orbax._get_write_step_directory(step, orbax.directory / trash)
+        if old.exists():  # Orbax raises if it moves a step to the trash that is there already.
+            old.rename(old.with_name(f"{old.name}.{_model.new_id()}"))
+    own = orbax._preservation_policy
+    orbax._preservation_policy = policies.AnyPreservationPolicy([own, policies.CustomSteps([step])])
+    try:
+        yield
+    finally:
+        orbax._preservation_policy = own
+
+
+def abandon_after(orbax: Any, store: _persistent.Store, base: int) -> list[int]:
+    """Collective. Sets the later steps aside, the newest last, and returns them."""
+    steps, cause = sorted(int(i.step) for i in orbax._checkpoints if i.step > base), None
+    try:
+        for step in steps if jax.process_index() == 0 else []:
+            _persistent.set_aside(
+                store, orbax._get_write_step_directory(step, orbax.directory).name
+            )
+    except CheckpointError as error:
+        cause = str(error)
+    for _, text in _barrier.vote(cause, "muster.checkpointing rollback", store.timeout):
+        raise CheckpointError(f"Cannot go back to step {base}: {text}")
+    orbax._checkpoints.delete_if(lambda info: info.step > base)
+    return steps

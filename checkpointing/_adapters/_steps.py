@@ -1,6 +1,7 @@
 """The steps in RAM, as Muster's local-only manager holds them, whether they count or not."""
 
 import contextlib
+import dataclasses
 import json
 import pathlib
 import time
@@ -16,12 +17,13 @@ from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base
 from muster.checkpointing._adapters import _held
 from muster.checkpointing._adapters._anchor import Anchor
-from muster.checkpointing._adapters._front import Front
+from muster.checkpointing._adapters._front import FrontManager
 from muster.checkpointing._adapters._held import Header, Held, Offer, Share, Unfit
 from muster.checkpointing._adapters._outline import Leaf, Outliner
 from muster.checkpointing._adapters._wishes import WishedTree
-from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions
+from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
 from muster.checkpointing._model import Entry
+from muster.checkpointing._pytree import Contents
 from muster.runtime._internal import describe_error, printable
 
 ITEMS = "muster-items"
@@ -30,8 +32,14 @@ ITEMS = "muster-items"
 class HeldSteps:
     """Every process makes the same calls, except for reading `steps`."""
 
-    def __init__(self, local: pathlib.Path, run: str, options: CheckpointManagerOptions) -> None:
-        self.manager = Front(local, run, options)
+    def __init__(
+        self,
+        local: pathlib.Path,
+        run: str,
+        options: CheckpointManagerOptions,
+        stored: Callable[[], Contents],
+    ) -> None:
+        self.manager = FrontManager(local, run, options, stored)
         self._folder, self._timeout = local / ITEMS / str(jax.process_index()), options.timeout
         self._outliner = Outliner()
         self._unfit: set[str] = set()
@@ -39,8 +47,6 @@ class HeldSteps:
         self.steps: dict[int, Held] = {}  # In order.
         self._before: dict[int, Held] = {}  # What `steps` goes back to if the last save fails.
         _held.remove(self._folder)
-        with contextlib.suppress(FileNotFoundError):
-            self._folder.parent.chmod(0o700)  # Earlier releases left it open to all.
 
     def find(self) -> None:
         """Reads what earlier jobs have left, without the arrays."""
@@ -53,12 +59,24 @@ class HeldSteps:
         self.steps = dict(sorted(found.items()))
 
     def _restore(self, step: int, targets: Mapping[str, Any]) -> tuple[Held, dict[str, Any]]:
-        restored = self.manager.fetch(step, targets)
+        restored = self._fetch(step, targets)
         held = Held.of(restored, self._folder / str(step), self.steps.get(step))
         if step in self.steps:
             self.steps = {**self.steps, step: held}
         held.lay_out()
         return held, restored.state
+
+    def _fetch(self, step: int, targets: Mapping[str, Any]) -> Restored:
+        """In a job of another size, all get the host values of process 0, as from Orbax."""
+        held = self.steps.get(step)
+        if not held or held.processes == jax.process_count():
+            return self.manager.fetch(step, targets)
+        hosts = {leaf.name for leaf in held.outline.leaves if leaf.kind != "jax"}
+        restored = self.manager.fetch(step, {n: t for n, t in targets.items() if n not in hosts})
+        rest = {name: target for name, target in targets.items() if name in hosts}
+        first = self.manager.peek(self.manager.committed()[step], rest)
+        restored.state.update(first.state)
+        return restored
 
     @property
     def candidates(self) -> list[Held]:
@@ -77,7 +95,12 @@ class HeldSteps:
         self.manager.pin([step for step in self.manager.pinned if not is_gone(step)])
 
     def delete(self, step: int) -> None:
-        self.manager.delete(step)
+        """A step that was pinned is not in `steps`, and a save may have freed its slot since."""
+        try:
+            self.manager.delete(step)
+        except CheckpointError:
+            if step in self.steps:
+                raise
         self._drop(lambda own: own == step)
 
     def delete_after(self, step: int) -> None:
@@ -107,9 +130,10 @@ class HeldSteps:
     ) -> bool:
         """Saves all the step's items, or says why it cannot and saves none.
 
-        A step that `is_owed` to Orbax is committed on return, and stays until it is unpinned.
+        A step that `is_owed` to Orbax stays until it is unpinned. Both it and one that
+        `is_passing` are on their way there, so they are checked in full and committed on return.
         """
-        folder = self._folder / str(step)
+        is_due, folder = is_owed or is_passing, self._folder / str(step)
         try:
             offer = offered()
             treedef, outline, encoded = self._outliner.draw(offer.trees)
@@ -131,18 +155,12 @@ class HeldSteps:
         try:
             share = _base.encode_record(Share(files, None if jax.process_index() else header))
             metrics = None if offer.metrics is None else {"metrics": offer.metrics}
-            self.manager.save(
-                step,
-                offer.trees,
-                process_state=share,
-                custom_metadata=custom,
-                metrics=metrics,
-                force=True,
-            )
+            extras = {"process_state": share, "custom_metadata": custom, "metrics": metrics}
+            self.manager.put(step, offer.trees, is_due, **extras)
             self._before, self.steps = self.steps, {**self.steps, step: held}
-            if is_owed:
-                if error := self.manager.settle():
-                    raise error
+            if is_due:
+                if failure := self.manager.settle():
+                    raise failure
                 self.manager.pin(owed)
             return True
         except CheckpointError:
@@ -154,6 +172,24 @@ class HeldSteps:
             self._keep(self.manager.all_steps())
             if step not in self.steps:
                 _held.remove(folder)
+
+    def check(self, step: int, offered: Callable[[], Offer], anchor: Anchor) -> None:
+        """Puts the trees through the checks, of a step whose other items do not fit into RAM."""
+
+        def trees_only() -> Offer:
+            offer = offered()
+            items = {name: offer.items[name] for name in offer.trees}
+            return dataclasses.replace(offer, items=items, writers={})
+
+        self.save(step, trees_only, anchor, is_passing=True)
+
+    def add_metrics(self, step: int, metrics: Any) -> None:
+        """Gives the newest step the metrics that it lacks."""
+        self.manager.save(step, None, metrics=None if metrics is None else {"metrics": metrics})
+        if error := self.settle():
+            raise error
+        if text := self.manager.committed()[step].save.metrics:
+            self.steps[step].metrics = json.loads(text)["metrics"]
 
     def _capture(self, step: int, offer: Offer, folder: pathlib.Path) -> dict[str, bytes] | None:
         """None, on every process, if a handler has failed on any."""
@@ -197,16 +233,6 @@ class HeldSteps:
         leaves = [leaf for tree in wished.values() for leaf in tree.leaves]
         self._outliner.note(leaves, [values[leaf.name] for leaf in leaves])
         return held, {item: tree.build(values) for item, tree in wished.items()}
-
-    def fits_this_job(self, held: Held) -> bool:
-        """False if values that differed between processes cannot be shared out among these."""
-        if held.processes != jax.process_count():
-            hosts = (leaf for leaf in held.outline.leaves if leaf.kind != "jax")
-            try:
-                self._restore(held.step, {leaf.name: leaf.target() for leaf in hosts})
-            except ValueError:
-                return False
-        return True
 
     def trees_for_orbax(
         self, held: Held, items: Collection[str], entry: Entry | None = None

@@ -7,9 +7,7 @@ import operator
 import os
 import pathlib
 import signal
-import sys
 import threading
-import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -19,7 +17,7 @@ from absl import logging
 from etils import epath
 
 from muster import barrier
-from muster.checkpointing import _base, _local
+from muster.checkpointing import _base, _local, _model, _persistent
 from muster.checkpointing._adapters import _anchor, _retention
 from muster.checkpointing._adapters._anchor import NO_STEP, Tracker
 from muster.checkpointing._adapters._held import Held, Offer
@@ -36,6 +34,7 @@ from muster.runtime._internal import describe_error, printable
 
 SCRATCH = "muster-scratch"
 _PATIENCE = 30.0  # Seconds that a process with an exception waits for the others to end too.
+_GRACE = 2.0  # Seconds that a save in flight gets after an exception.
 
 # Has Orbax write the given trees and the step's other items, as that step, and waits for it.
 Persist = Callable[[Held, dict[str, Any]], None]
@@ -50,6 +49,7 @@ class Save:
 
     step: int
     offered: Callable[[], Offer]
+    metrics: Any
     force: bool
     overwrite: bool = False
     is_held: bool = False  # Whether RAM has taken it.
@@ -101,13 +101,14 @@ class RamTier:
             return _warn("Muster keeps no step in RAM, since active_processes leaves some out.")
         self._orbax, self._persist = orbax, persist
         self._tracker = Tracker(orbax, self._place)
+        self._store = _persistent.Store(self._place, self._options.persistent.timeout)
         if not isinstance(orbax._checkpointer, ocp.AsyncCheckpointer):
             self._options = dataclasses.replace(self._options, enable_async_checkpointing=False)
         was_fatal = (
             not _runtime.coordinator() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         )
         run = _base.checksum(os.fsencode(self._place))
-        ram = HeldSteps(self._local, run, self._options)
+        ram = HeldSteps(self._local, run, self._options, self._open_latest)
         try:
             ram.find()
             self._is_stale = not self._counts(ram, run)
@@ -117,6 +118,13 @@ class RamTier:
         self._in_place_of_default = signal.getsignal(signal.SIGTERM) if was_fatal else None
         self._rescue = Rescue(orbax, ram, self._tracker, self._options, replay, self._lacking)
         self._ram, _open[self._local, self._place] = ram, self
+
+    def _open_latest(self) -> _persistent.ForeignStep:
+        if (step := self._latest) == NO_STEP:
+            raise CheckpointError
+        name = self._orbax._get_write_step_directory(step, self._orbax.directory).name
+        save = _model.SaveInfo("", _model.FOREIGN, step)
+        return _persistent.ForeignStep(self._store, name, save, item_name=None)
 
     def _counts(self, ram: HeldSteps, run: str) -> bool:
         """Whether to go on from what earlier jobs have left in RAM. Process 0 decides."""
@@ -142,21 +150,23 @@ class RamTier:
                 "persistent=PersistentCheckpointOptions(recreate=True))."
                 f"\n  To start afresh, run `muster clean LOCAL_DIRECTORY {run}` on every host."
             )
-        if verdict == "changed" or not ram.fits_this_job(held):
-            reason = (
-                f"{self._place} has been emptied, rolled back or written by another job since"
-                if verdict == "changed"
-                else "it has values of each process's own, and the number of processes has changed"
+        if verdict == "changed":
+            _warn(
+                "Ignoring step %d in RAM: %s has been emptied, rolled back or written by another "
+                "job since. The next save deletes it.",
+                *(held.step, self._place),
             )
-            _warn("Ignoring step %d in RAM: %s. The next save deletes it.", held.step, reason)
             return False
         self._tracker.follow(anchor)
         self._owed = [step for step in kept if step > latest]
         if anchor.newest > latest and anchor.newest not in self._owed:
-            self._is_urgent = True
-            message = "Orbax did not finish step %d. The next step that is saved takes its place."
-            _warn(message, anchor.newest)
+            self._make_up_for(anchor.newest)
         return True
+
+    def _make_up_for(self, step: int) -> None:
+        self._is_urgent = True
+        message = "Orbax did not finish step %d, and RAM has lost it. A later step takes its place."
+        _warn(message, step)
 
     @property
     def is_open(self) -> bool:
@@ -215,8 +225,8 @@ class RamTier:
     def should_save(self, step: int, ask_orbax: Callable[[], bool]) -> bool:
         """Whether a save of this step would go to either tier. It is local."""
         if not self._ram or (step := operator.index(step)) <= self._latest:
-            return ask_orbax()
-        base = self._going_back_to(step, overwrite=False)
+            return (self.is_open and self._rolls_back(step)) or ask_orbax()
+        base = self._going_back_to(step, force=False, overwrite=False)
         newest = max((own for own in self.steps if base is None or own <= base), default=None)
         if self._is_urgent or (step != newest and self._ram.manager.is_due(step, newest)):
             return True
@@ -225,17 +235,22 @@ class RamTier:
             return step != newest
         return ask_orbax()
 
-    def _going_back_to(self, step: int, overwrite: bool) -> int | None:
+    def _rolls_back(self, step: int) -> bool:
+        """Whether the trainer goes on from an earlier step than Orbax's latest."""
+        return self._loaded is not None and self._loaded < step < self._latest
+
+    def _going_back_to(self, step: int, force: bool, overwrite: bool) -> int | None:
         """If a save of `step` shows that the trainer has gone back, the last step that is valid."""
         assert self._ram
         if self._is_stale:
             return NO_STEP
-        if step > (newest := max(self._ram.steps, default=NO_STEP)):
+        newest = max(self._ram.steps, default=NO_STEP)
+        if step > newest or (step == newest and (force or overwrite)):
             return None
         if self._loaded is not None and self._loaded < newest:
             return min(self._loaded, step - 1)
-        replaces = step >= self._latest if overwrite else self._latest < step < newest
-        return step - 1 if replaces else None
+        is_new = step >= self._latest if overwrite else step > self._latest
+        return step - 1 if is_new and step < newest else None
 
     def save(self, call: Save, to_orbax: Callable[[bool, bool], T]) -> T:
         """`to_orbax` makes Orbax's own call, with `force` and `overwrite`.
@@ -266,18 +281,32 @@ class RamTier:
         step = call.step
         self.reached_preemption(step)
         self._die_if_overdue(step)
-        if (base := self._going_back_to(step, call.overwrite)) is not None:
+        if (base := self._going_back_to(step, call.force, call.overwrite)) is not None:
             with self._without_rescue():
                 self._ram.delete_after(max(base, NO_STEP))
                 self._is_stale = False
+        if self._rolls_back(step) and not (call.force or call.overwrite):
+            self._roll_back()
         self._catch_up(self._ram)
         if step != self._loaded:  # The restored step is no sign of progress.
             barrier.progress(step)
-        self._loaded = None
+            self._loaded = None
         self._tracker.settle()
         writing = self._orbax._finalize_thread.get()
         if not writing or not (writing.is_alive() or writing.exception):
             self._ram.manager.pin([])
+
+    def _roll_back(self) -> None:
+        """Orbax would skip every step up to its latest, and a restart would go on from there."""
+        assert self._loaded is not None
+        with self._without_rescue(), _runtime.holding("pauses"):
+            self._wait_for_orbax()
+            steps = _retention.abandon_after(self._orbax, self._store, self._loaded)
+        self._unasked = None if self._unasked in steps else self._unasked
+        _warn(
+            "This run goes on from step %d, so the steps %s have been moved to %s.",
+            *(self._loaded, steps, self._store.url(_persistent.ASIDE)),
+        )
 
     def route(self, ask_policy: Callable[[], bool]) -> bool:
         """Within `save`, puts the step into RAM, and returns whether Orbax is to write it too."""
@@ -285,18 +314,29 @@ class RamTier:
         if not call or not (ram := self._ram):
             return ask_policy()
         step, latest, newest = call.step, self._latest, max(self.steps, default=None)
-        is_urgent = self._is_urgent and step > latest and not call.force
+        is_urgent = self._is_urgent and step > latest
         is_due = call.force or is_urgent or ask_policy()
-        is_wanted = step > latest and step != newest and ram.manager.is_due(step, newest)
+        is_wanted = step > latest and (call.overwrite or step != newest)
+        is_wanted = is_wanted and ram.manager.is_due(step, newest)
+        replaces = step == latest and (call.overwrite or step == self._unasked)
         if not is_due:
-            call.is_held = is_wanted and ram.save(step, call.offered, self._tracker.anchor())
+            if is_wanted:
+                call.is_held = ram.save(step, call.offered, self._tracker.anchor())
+            elif step == newest:
+                ram.add_metrics(step, call.metrics)
             return False
-        if step > latest or (step == latest and (call.overwrite or step == self._unasked)):
-            is_passing = not is_wanted and newest is None
-            if step in ram.steps:
-                ram.delete_after(step - 1)
-            call.is_held = ram.save(step, call.offered, self._tracker.anchor(), True, is_passing)
+        if step > latest or replaces:
+            anchor, is_passing = self._tracker.anchor(), not is_wanted and newest is None
+            try:
+                call.is_held = ram.save(step, call.offered, anchor, True, is_passing)
+                if not call.is_held and newest is None:
+                    ram.check(step, call.offered, anchor)
+            except CheckpointError:
+                self._is_urgent = True  # Otherwise Orbax would get no step for a whole interval.
+                raise
         call.ending.enter_context(self._without_rescue())
+        if is_urgent:
+            call.ending.enter_context(_retention.keeping(self._orbax, step))
         if step == self._latest and (call.overwrite or step == self._unasked):
             self._replacing = step
             self._vouch_without(step)
@@ -305,7 +345,7 @@ class RamTier:
             if any(info.step == step for info in self._orbax._checkpoints):
                 self._wait_for_orbax()
                 ocp.CheckpointManager.delete(self._orbax, step)
-        self._unasked = step if is_urgent else self._unasked
+        self._unasked = step if is_urgent and not call.force else self._unasked
         return True
 
     @contextlib.contextmanager
@@ -319,22 +359,28 @@ class RamTier:
                 self._unasked = None if held.step in self._owed else held.step
             yield
 
-    def _give_to_orbax(self, ram: HeldSteps, held: Held) -> None:
-        if not _retention.would_refuse(self._orbax, held):
-            self._wait_for_orbax()
-            if held.step < max(ram.steps):
-                self._tracker.vouch(held.step)
-            self._persist(*ram.trees_for_orbax(held, list(held.items)))
-            self._tracker.began(held.step)
+    def _give_to_orbax(self, held: Held, trees: dict[str, Any]) -> None:
+        self._wait_for_orbax()
+        if held.step < max(self.steps):
+            self._tracker.vouch(held.step)
+        with _retention.keeping(self._orbax, held.step):
+            self._persist(held, trees)
+        self._tracker.began(held.step)
 
     def _catch_up(self, ram: HeldSteps) -> None:
         """Writes the steps that Orbax did not finish. A save would free their slots."""
-        if self._owed:
-            with self._without_rescue(), _runtime.holding("pauses"):
-                for held in [held for held in self.steps.values() if held.step in self._owed]:
-                    self._give_to_orbax(ram, held)
-                    ram.restore(max(ram.steps), {})  # The next save goes on from the last restore.
-                self._owed = []
+        if not self._owed:
+            return
+        with self._without_rescue(), _runtime.holding("pauses"):
+            for held in [held for held in self.steps.values() if held.step in self._owed]:
+                try:
+                    found = ram.trees_for_orbax(held, list(held.items))
+                except CheckpointError:  # Only now are its arrays read.
+                    self._make_up_for(held.step)
+                else:
+                    self._give_to_orbax(*found)
+                ram.restore(max(ram.steps), {})  # The next save goes on from the last restore.
+            self._owed = []
 
     def _store_last_good(self, ram: HeldSteps) -> None:
         """After a save has failed on every process. It never hides that failure."""
@@ -349,8 +395,10 @@ class RamTier:
             self._wait_for_orbax()
             self._catch_up(ram)
             if steps := self.steps:
-                self._give_to_orbax(ram, steps[max(steps)])
-                self._unasked = max(steps)
+                held = steps[max(steps)]
+                ram.manager.compare_replicas(held.step)
+                self._give_to_orbax(*ram.trees_for_orbax(held, list(held.items)))
+                self._unasked = held.step
 
     def _die_if_overdue(self, step: int) -> None:
         """A SIGTERM ends a lone process that has no handler. Muster only puts that off."""
@@ -362,11 +410,15 @@ class RamTier:
 
     def before_load(self) -> None:
         """A step whose save has failed must not pass for the latest."""
-        if (ram := self._ram) and ram.manager.wait_for_save() and ram.manager.has_verdict:
-            ram.forget_failed()
+        if ram := self._ram:
+            self._wait_for_orbax()
+            if ram.manager.wait_for_save() and ram.manager.has_verdict:
+                ram.forget_failed()
 
     def note_load(self, step: int) -> None:
         self._loaded = int(step)
+        if self._ram:
+            self._ram.manager.forget_bad_numbers()
 
     def restore(self, step: int, wished: Mapping[str, WishedTree]) -> tuple[Held, dict[str, Any]]:
         assert self._ram
@@ -414,7 +466,7 @@ class RamTier:
                 ram.delete(held.step)
             elif step == self._latest:
                 # The steps that it has superseded must not count again once it is gone.
-                for own in [own for own in ram.steps if own <= step]:
+                for own in sorted({int(step), *(own for own in ram.steps if own < step)}):
                     ram.delete(own)
                 if self.steps:
                     self._vouch_without(step)
@@ -422,7 +474,7 @@ class RamTier:
 
     def forget_cancelled(self, step: int) -> None:
         """Orbax has given up writing a step, at the user's wish. RAM must not bring it back."""
-        if (ram := self._ram) and step in {*ram.steps, *ram.manager.pinned}:
+        if ram := self._ram:
             with self._without_rescue():
                 ram.delete(step)
 
@@ -449,8 +501,10 @@ class RamTier:
     @property
     def must_store(self) -> bool:
         """Whether even an exception makes the newest step persistent, and so waits for peers."""
-        ram = self._ram
-        return ram is not None and (ram.manager.is_signalled or ram.manager.has_verdict)
+        if not (ram := self._ram) or os.getpid() != self._pid:
+            return False
+        manager = ram.manager
+        return manager.is_signalled or (manager.wait_for_save(_GRACE) and manager.has_verdict)
 
     def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""
@@ -474,17 +528,15 @@ class RamTier:
             self._abandon(error)
             if is_clean or not isinstance(error, Exception):
                 raise
-            return logging.error("The newest step may be in RAM only: %s", describe_error(error))
-        if failure and is_clean:
-            raise failure
+            logging.error("The newest step may be in RAM only: %s", describe_error(error))
+        else:
+            if failure and is_clean:
+                raise failure
 
     def _make_persistent(self, ram: HeldSteps) -> None:
         self._store_newest(ram)
         if self._is_stale:  # It counts again if the user puts Orbax's steps back.
             return
-        if steps := self.steps:
-            message = "The preservation policy does not keep step %d, so it is in RAM only."
-            return _warn(message, max(steps))
         if ram.steps:  # Otherwise they would count again once the user deletes Orbax's latest.
             ram.delete_after(NO_STEP)
         self._tracker.unmark()
@@ -525,31 +577,20 @@ def _warn(message: str, *values: Any) -> None:
         logging.warning(message, *(printable(v) if isinstance(v, str) else v for v in values))
 
 
+@_runtime.on("script ended", "adapters")
 def _finish_at_exit() -> None:
-    """Orbax saves with thread pools, which refuse work by the time `atexit` runs its handlers.
-
-    This runs earlier, and before the pools' own hook, since the later one registered runs first.
-    """
-    crash = None if _runtime.is_interactive() else getattr(sys, "last_value", None)
-    for tier in [] if crash else list(_open.values()):
+    for key, tier in [] if _runtime.uncaught_error() else list(_open.items()):
         try:
             tier.close(None)
         except Exception as error:
             message = "The manager was not closed, and its newest step may be in RAM only: %s"
             logging.error(message, describe_error(error))
+            _runtime.fail_at_exit(key, True)
 
 
-def _on_crash(
-    kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
-) -> None:
-    """Comes before the hook that abandons every open manager, since that one uploads nothing."""
-    try:
-        for tier in [] if _runtime.is_interactive() else list(_open.values()):
-            if tier.must_store:
-                tier.close(error)
-    finally:
-        _previous_hook(kind, error, traceback)
-
-
-_previous_hook, sys.excepthook = sys.excepthook, _on_crash
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+@_runtime.on("crash", "adapters")
+def _on_crash(error: BaseException) -> None:
+    """Comes before the open managers are abandoned, which would upload nothing."""
+    for tier in list(_open.values()):
+        if tier.must_store:
+            tier.close(error)

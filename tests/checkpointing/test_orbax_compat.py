@@ -1,5 +1,6 @@
 """One script, written for Orbax's emergency manager, runs on both libraries."""
 
+import contextlib
 import importlib
 import json
 import threading
@@ -11,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from muster import barrier, testing
-from muster.checkpointing import orbax_compat
+from muster.checkpointing import BadNumbers, orbax_compat
 from muster.checkpointing._persistent import _orbax_item, _store
 from tests.checkpointing import scenario as s
 
@@ -157,6 +158,33 @@ def test_latest_step_will_restore_with_its_dataset_even_after_damage(tmp_path):
         assert second.restore(None, ocp.args.Composite(dataset=ocp.args.JsonRestore())).dataset == {
             "at": 70
         }
+
+
+def test_a_dataset_follows_its_step_through_a_replacement_and_a_look_back(tmp_path):
+    def check(step, value):
+        restored = opened.restore(step, ocp.args.Composite(dataset=ocp.args.JsonRestore()))
+        s.assert_same(restored.state, arrays(value))
+        assert restored.dataset == {"at": value}
+
+    with manager(tmp_path, persistent_non_replicated_directory=tmp_path / "data") as opened:
+        for step in (1, 2):
+            opened.save(step, both(step))
+        assert opened.save(2, both(20), force=True)
+        check(1, 1)
+        assert opened.save(3, both(3))
+        check(2, 20)
+
+
+@pytest.mark.parametrize("checks", [{}, {"reject_nan": False}])
+def test_bad_numbers_are_refused_unless_the_check_is_off(tmp_path, checks):
+    bad = arrays(2) | {"rows": arrays(2)["rows"] * np.nan}
+    with (
+        contextlib.nullcontext() if checks else pytest.raises(BadNumbers, match="step 2"),
+        manager(tmp_path, **checks) as opened,
+    ):
+        for step, state in enumerate([arrays(0), arrays(1), bad]):
+            opened.save(step, ocp.args.Composite(state=ocp.args.StandardSave(state)))
+    assert s.stored_steps(tmp_path) == [0, 2 if checks else 1]
 
 
 def test_chunk_byte_size_shapes_the_stored_chunks(tmp_path):

@@ -1,6 +1,7 @@
 """One way to drive either adapter, or Orbax's own class, with a tree and a data iterator."""
 
 import contextlib
+import operator
 
 import grain
 import jax
@@ -28,6 +29,7 @@ class Trainer:
     """Orbax's policy saves every `every` steps. With `plain`, there is no Muster."""
 
     before_commit = None  # What Orbax's background thread calls before it commits a step.
+    best_fn = None  # Without one, v0 writes no metrics.
 
     def __init__(
         self, root, every=4, keep=None, plain=False, host=None, store="store", more=None, **local
@@ -63,7 +65,7 @@ class V0(Trainer):
     def _open(self, policies, plain):
         options = ocp.CheckpointManagerOptions(
             **policies,
-            best_fn=lambda metrics: metrics["loss"],  # Without it, Orbax writes no metrics.
+            best_fn=self.best_fn,
             async_options=ocp.AsyncOptions(post_finalization_callback=self.before_commit),
             # Some tests have both kinds save at once, and Orbax's barriers must not mix.
             multiprocessing_options=ocp.options.MultiprocessingOptions(
@@ -101,6 +103,10 @@ class V0(Trainer):
         return restored.state, restored.data, restored.note
 
 
+class RankedV0(V0):
+    best_fn = operator.itemgetter("loss")
+
+
 class V1(Trainer):
     def _open(self, policies, plain):
         context = v1.Context()
@@ -134,6 +140,7 @@ class V1(Trainer):
 
 KINDS = {"v0": V0, "v1": V1}
 either = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+either_ranked = pytest.mark.parametrize("kind", [RankedV0, V1], ids=KINDS)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import json
 import os
 import pathlib
 import random
+import re
 import sys
 import tempfile
 
@@ -201,19 +202,13 @@ def compare(seed, root, calls=16):
     found = contents(root / "adapter")
     found.pop("muster-anchor", None)  # It must be gone after a close that leaves RAM empty.
     assert found == contents(root / "orbax")
-    if in_ram:  # Closing makes the newest step persistent, as a forced save would have.
-        try:
-            theirs.save(max(in_ram), **in_ram[max(in_ram)] | {"force": True})
-            theirs.wait_until_finished()
-        except IsADirectoryError:  # Retention drops it again, and Orbax finds it in the trash.
-            before = contents(root / "adapter")
-            ours.close()
-            assert contents(root / "adapter") == before
-            return
+    if in_ram:  # Closing makes the newest step persistent, as a forced save that is kept would.
+        kept = [theirs._preservation_policy, policies.CustomSteps([max(in_ram)])]
+        theirs._preservation_policy = policies.AnyPreservationPolicy(kept)
+        theirs.save(max(in_ram), **in_ram[max(in_ram)] | {"force": True})
     both("close")
-    found = contents(root / "adapter")
-    if in_ram and max(in_ram) > latest():
-        found.pop("muster-anchor", None)
+    # A step that comes back from RAM leaves its twin in the trash under another name.
+    found = {re.sub(r"\.[0-9a-f]{16}", "", k): v for k, v in contents(root / "adapter").items()}
     assert found == contents(root / "orbax")
 
 

@@ -4,6 +4,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from muster.checkpointing import orbax_v0
+from tests.checkpointing import scenario as s
 from tests.checkpointing.adapters import differential, orbax_suite
 
 SAMPLE = (
@@ -24,19 +25,19 @@ def test_random_calls_give_the_same_answers_and_the_same_directory(tmp_path, see
     differential.compare(seed, tmp_path)
 
 
-def test_closing_never_sends_a_step_to_the_trash_a_second_time(tmp_path):
-    def manager(every):
-        policy = ocp.checkpoint_managers.EveryNSteps(every)
+def test_a_last_step_outlasts_retention_until_the_next_save_even_if_it_is_in_the_trash(tmp_path):
+    def manager():
+        policy = ocp.checkpoint_managers.EveryNSteps(2)
         options = ocp.CheckpointManagerOptions(preservation_policy=policy, todelete_subdir="trash")
         return orbax_v0.CheckpointManager(
             tmp_path / "store", options=options, local_directory=tmp_path / "local"
         )
 
-    with manager(2) as first:
-        for step in range(4):
+    with manager() as first:
+        for step in (2, 3):
             first.save(step, args=differential.save_args("lone", step))
-    for every in (2, 3):
-        assert not (tmp_path / "store" / "3").exists()
-        with manager(every) as later:
-            assert differential.value_in(later.restore(later.latest_step()), "lone") == 3
-    assert (tmp_path / "store" / "3").exists()  # This policy keeps it, whatever is in the trash.
+    assert s.stored_steps(tmp_path) == [2, 3] and list(tmp_path.glob("store/trash/3.*"))
+    with manager() as later:
+        assert differential.value_in(later.restore(later.latest_step()), "lone") == 3
+        later.save(4, args=differential.save_args("lone", 4))
+    assert s.stored_steps(tmp_path) == [2, 4]

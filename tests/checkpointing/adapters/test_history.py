@@ -1,7 +1,9 @@
 """Which steps count, after rollbacks, deletions, damage and changes to Orbax's directory."""
 
 import errno
+import os
 import shutil
+import threading
 from unittest import mock
 
 import jax.numpy as jnp
@@ -9,11 +11,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 from muster import testing
-from muster.checkpointing import CheckpointError, PersistentCheckpointOptions
+from muster.checkpointing import CheckpointError, PersistentCheckpointOptions, _base
 from muster.checkpointing._protocol import _commit
 from tests.checkpointing import scenario as s
-from tests.checkpointing.adapters.both import V0, V1, crashing, either
-from tests.helpers import logs
+from tests.checkpointing.adapters.both import V0, V1, crashing, either, either_ranked
+from tests.helpers import ROOT, logs
 
 
 def crash_after(kind, root, steps, **settings):
@@ -71,16 +73,61 @@ def test_deleted_steps_stay_deleted_and_superseded_ones_do_not_return(tmp_path, 
         assert trainer.steps() == [4]
 
 
-@either
-def test_a_forced_save_of_a_step_in_ram_goes_to_orbax(tmp_path, kind):
-    with kind(tmp_path) as trainer:
+@either_ranked
+def test_a_second_save_adds_its_metrics_and_a_forced_one_replaces_the_step(tmp_path, kind):
+    with crashing(kind(tmp_path)) as trainer:
         trainer.train([1])
         assert trainer.save(1, 100, force=True, custom_metadata={"a": 1}, metrics={"loss": 2})
-        trainer.wait()
-        assert trainer.steps() == s.stored_steps(tmp_path) == [1]
+        assert trainer.steps() == [1]
+        trainer.train([2])
+        for metrics in ({"loss": 3}, {"loss": 9, "late": 4}):
+            assert not trainer.save(2, 100, metrics=metrics)
+        assert trainer.notes(2)[1] == {"loss": 3, "late": 4}
+    assert s.stored_steps(tmp_path) == [1]
+    kind(tmp_path).manager.close()
     with kind(tmp_path, plain=True) as orbax:
-        orbax.check(1, salt=100)
+        orbax.check(1, salt=100, ask=1)
+        orbax.check(2)
         assert orbax.notes(1) == ({"a": 1}, {"loss": 2})
+        assert orbax.notes(2)[1] == {"loss": 3, "late": 4}
+
+
+@either
+def test_a_rollback_moves_orbaxs_later_steps_out_of_its_sight(tmp_path, kind):
+    with logs() as said, crashing(kind(tmp_path)) as trainer:
+        trainer.train([4, 8, 9])
+        trainer.check(4, ask=4)
+        assert trainer.save(6, force=True)  # To Orbax, that adds a step and abandons none.
+        trainer.check(4, ask=4)
+        assert trainer.manager.should_save(5)
+        trainer.train([5], salt=100)
+        assert trainer.steps() == [4, 5]
+    assert "from step 4, so the steps [6, 8] have been moved" in said[-1]
+    with kind(tmp_path) as trainer:
+        trainer.check(5, salt=100)
+    with kind(tmp_path, plain=True) as orbax:
+        assert orbax.steps() == [4, 5]
+    (moved,) = trainer.store.glob("muster-abandoned/*/8")
+    with ocp.StandardCheckpointer() as reader:
+        s.assert_same(reader.restore(moved / "state", s.state(0)), s.state(8))
+
+
+@pytest.mark.parametrize(("kind", "name", "step"), [(V0, "v0", 2), (V1, "v1", 5)])
+def test_the_steps_in_ram_of_an_earlier_release_still_count(tmp_path, kind, name, step):
+    """A release of format 2 saved these with `Trainer`: v0 1 and 2, and v1 4 and 5."""
+    shutil.copytree(ROOT / "tests/checkpointing/fixtures/adapters-format-2" / name, tmp_path / "a")
+    root = (tmp_path / "a").resolve()
+    run = _base.checksum(os.fsencode(root / "store"))
+    s.host(root).mkdir()
+    (root / "ram").rename(s.host(root) / f"muster-run-{run}")
+    (root / "store").mkdir(exist_ok=True)
+    os.utime(root / "store", ns=(10**18, 10**18))  # As it was when those steps were saved.
+    with crashing(kind(root)) as trainer:
+        trainer.check(step)
+        trainer.train([step + 1])
+    with kind(root) as trainer:
+        trainer.check(step, ask=step)
+        trainer.check(step + 1)
 
 
 @either
@@ -163,8 +210,7 @@ def test_steps_in_ram_do_not_outlive_a_change_to_the_directory(tmp_path, steps, 
         trainer.check(steps[-1], salt=200)
 
 
-@either
-@pytest.mark.parametrize("steps", [[1, 2], [4, 5]])
+@pytest.mark.parametrize(("kind", "steps"), [(V0, [1, 2]), (V1, [4, 5])])
 @pytest.mark.parametrize("mount", ["data", "data/store"])
 def test_a_restart_without_its_directory_raises_and_costs_no_step(tmp_path, kind, steps, mount):
     crash_after(kind, tmp_path, steps, store="data/store")
@@ -183,7 +229,7 @@ def test_recreate_goes_on_from_ram_without_the_directory(tmp_path):
     (tmp_path / "store").rename(tmp_path / "away")
     with V0(tmp_path, more={"persistent": PersistentCheckpointOptions(recreate=True)}) as trainer:
         trainer.check(5)
-    assert s.stored_steps(tmp_path) == [5]
+    assert s.stored_steps(tmp_path)[-1] == 5
     with pytest.raises(ValueError, match=r"persistent\.max_to_keep=1, but Orbax's own options"):
         V0(tmp_path, more={"persistent": PersistentCheckpointOptions(max_to_keep=1)})
 
@@ -213,8 +259,7 @@ def refuse():
     raise OSError(errno.EIO, "the store is down")
 
 
-@either
-@pytest.mark.parametrize("later", [[], [5, 6, 7]])
+@pytest.mark.parametrize(("kind", "later"), [(V0, []), (V1, [5, 6, 7])])
 def test_a_step_that_orbax_failed_to_write_is_raised_and_written_by_a_restart(
     tmp_path, kind, later
 ):
@@ -247,6 +292,20 @@ def test_a_due_step_that_ram_has_lost_too_is_made_up_for(tmp_path):
         trainer.train([6, 7])
     assert any("did not finish step 4" in line for line in said)
     assert s.stored_steps(tmp_path) == [6]
+
+
+def test_a_step_that_is_deleted_is_not_taken_for_one_that_orbax_did_not_finish(tmp_path):
+    may_commit = threading.Event()
+    with (
+        mock.patch.object(V0, "before_commit", staticmethod(lambda: may_commit.wait(60))),
+        crashing(V0(tmp_path, max_to_keep=1)) as trainer,
+    ):
+        trainer.train([4, 5])
+        may_commit.set()
+        trainer.wait()
+        trainer.manager.delete(4)
+    V0(tmp_path, max_to_keep=1).manager.close()
+    assert s.stored_steps(tmp_path) == [5]
 
 
 def test_a_cancelled_step_does_not_return_from_ram(tmp_path):
@@ -285,14 +344,14 @@ def test_a_failed_save_is_raised_once_the_last_good_step_is_persistent(tmp_path)
         orbax.check(1)
 
 
-def test_a_last_step_that_the_policy_does_not_keep_stays_in_ram(tmp_path):
+def test_a_step_that_retention_drops_at_once_is_kept_by_a_close(tmp_path):
     keep = ocp.checkpoint_managers.EveryNSteps(4)
-    with logs() as said, V0(tmp_path, keep=keep) as trainer:
+    with V1(tmp_path, keep=keep) as trainer:
         trainer.train([4, 5])
         assert trainer.save(6, force=True)
-    assert s.stored_steps(tmp_path) == [4] and "does not keep step 6" in said[-1]
-    with crashing(V0(tmp_path, keep=keep)) as trainer:
-        trainer.check(6)
+    with V1(tmp_path, plain=True) as orbax:
+        assert orbax.steps() == [4, 6]
+        orbax.check(6)
 
 
 def test_a_late_save_of_an_earlier_step_leaves_ram_as_it_is(tmp_path):

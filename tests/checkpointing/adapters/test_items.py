@@ -244,6 +244,14 @@ def test_handlers_and_items_in_the_old_style_with_a_state_that_is_donated(tmp_pa
         s.assert_same(dict(opened.restore(1)), expected)
 
 
+def test_a_state_whose_leaves_come_and_go_makes_nothing_grow(tmp_path):
+    arguments = {"save_decision_policy": NEVER, **local(tmp_path)}
+    with orbax_v1.Checkpointer(tmp_path / "store", **arguments) as checkpointer:
+        for step in range(10):
+            assert checkpointer.save_async(step, {f"at {step}": ROWS})
+        assert len(checkpointer._ram._ram._outliner.shardings) == 2
+
+
 def test_a_reader_leaves_ram_alone_and_bad_options_are_named(tmp_path):
     read_only = ocp.CheckpointManagerOptions(read_only=True)
     orbax_v0.CheckpointManager(tmp_path, options=read_only, **local(tmp_path)).close()

@@ -13,10 +13,10 @@ import pytest
 from orbax.checkpoint import v1
 
 from muster import barrier, testing
-from muster.checkpointing import orbax_v0
+from muster.checkpointing import BadNumbers, orbax_v0
 from tests.checkpointing import scenario as s
-from tests.checkpointing.adapters.both import KINDS, V0, V1, Trainer, crashing, iterator
-from tests.helpers import ROOT, command, logs, run_to_the_end, unsupervised, until, write_script
+from tests.checkpointing.adapters.both import KINDS, V0, V1, RankedV0, Trainer, crashing, iterator
+from tests.helpers import ROOT, command, logs, unsupervised, until, write_script
 
 
 def train_until_killed(root):
@@ -66,6 +66,7 @@ class FailsOnOneProcess:
 
 
 def disagree(root):
+    odd = jax.process_index() == 1
     with logs() as said, crashing(V1(root)) as trainer:
         trainer.train([1])
         items = {"state": s.state(2), "odd": FailsOnOneProcess()}
@@ -76,8 +77,13 @@ def disagree(root):
         assert trainer.manager.load(1, s.state(0) | {"step": 0.0})["step"] == 1.0  # By Orbax.
         barrier.wait()
     with crashing(V0(root / "v0")) as trainer:
-        trainer.train([1])
+        assert trainer.save(1, state=s.state(1) | {"step": 1 + 7 * jax.process_index()})
         barrier.wait()
+    for name, kind in KINDS.items():
+        with pytest.raises(BadNumbers, match="step 2"), kind(root / f"nan-{name}") as trainer:
+            for step in range(1, 4):
+                trainer.save(step, state={"w": np.full(2, np.nan if step > 1 and odd else 1.0)})
+        assert s.stored_steps(root / f"nan-{name}") == [1]
     with pytest.raises((s.Crash, barrier.BarrierError)), V0(root / "alone") as trainer:
         trainer.train([1])
         trainer.wait()
@@ -90,6 +96,7 @@ def test_processes_agree_and_one_process_goes_on_from_two(tmp_path):
     assert s.stored_steps(tmp_path) == s.stored_steps(tmp_path / "alone") == []
     with V1(tmp_path, host=1) as trainer:
         s.assert_same(trainer.manager.load(None, s.state(0)), s.state(1))
+    # Its processes had different values of `step`. Orbax would have stored that of process 0.
     V0(tmp_path / "v0", host=0).manager.close()  # No load has said how to shard the state here.
     for root in (tmp_path, tmp_path / "v0"):
         with ocp.StandardCheckpointer() as orbax:
@@ -103,44 +110,20 @@ PRELUDE = f"""
     sys.path.insert(0, {str(ROOT)!r})
     import jax
     from muster import runtime
-    from tests.checkpointing.adapters.both import V0, V1
-    runtime.initialize()
+    from tests.checkpointing.adapters.both import V0, V1, RankedV0
     root = pathlib.Path(sys.argv[1])
 """
 
 
-def test_a_preemption_and_then_an_exit_without_close_make_the_newest_step_persistent(tmp_path):
+def test_a_sigterm_during_a_hang_then_the_agreed_step_then_an_exit_each_store_a_step(tmp_path):
     source = """
-    def main():
-        old, new = V0(root / "v0", every=10**6), V1(root / "v1", every=10**6)
-        for step in range(1, 5000):
-            old.train([step]), new.train([step])
-            if step == 3 and jax.process_index() == 1:
-                os.kill(os.getpid(), signal.SIGTERM)
-            if old.manager.reached_preemption(step):
-                break
-        print("stopped at", step)
-        new.train([step + 1])
-    main()
-    """
-    statuses, outputs = run_to_the_end(write_script(tmp_path, PRELUDE + source), 2, tmp_path)
-    assert statuses == [0, 0], outputs
-    (step,) = {int(output.partition("stopped at ")[2].split()[0]) for output in outputs}
-    assert s.stored_steps(tmp_path / "v0") == [step]
-    assert s.stored_steps(tmp_path / "v1") == [step, step + 1]
-    with ocp.StandardCheckpointer() as orbax:
-        state = orbax.restore(tmp_path / f"v1/store/{step + 1}/state", s.state(0))
-    s.assert_same(state, s.state(step + 1))
-
-
-def test_a_sigterm_during_a_hang_stores_the_newest_step_and_the_job_can_still_go_on(tmp_path):
-    source = """
+    runtime.initialize()
     import numpy as np
     from jax.experimental import multihost_utils
     from orbax.checkpoint import v1
     from muster.checkpointing import orbax_v1
     from tests.helpers import until
-    trainers = [V0(root / "v0", every=10**6), V1(root / "v1", every=10**6)]
+    trainers = [RankedV0(root / "v0", every=10**6), V1(root / "v1", every=10**6)]
     me = jax.process_index()
     usual = orbax_v1.Checkpointer(root / "usual", local_directory=root / f"usual-{me}")
     wide = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P())
@@ -161,13 +144,14 @@ def test_a_sigterm_during_a_hang_stores_the_newest_step_and_the_job_can_still_go
         if trainers[0].manager.reached_preemption(step):
             break
     print("stopped at", step)
+    trainers[1].train([step + 1])
     """
     stores = [tmp_path / "v0/store", tmp_path / "v1/store", tmp_path / "usual"]
     with unsupervised(write_script(tmp_path, PRELUDE + source), 2, tmp_path) as children:
         until(lambda: (tmp_path / "stuck").exists() or children[1].poll())
         children[0].terminate()
         until(lambda: all((store / "5").exists() for store in stores), 25)
-        for name, kind in KINDS.items():
+        for name, kind in [("v0", RankedV0), ("v1", V1)]:
             with kind(tmp_path / name, plain=True) as orbax, ocp.StandardCheckpointer() as reader:
                 assert orbax.steps() == [5] and orbax.notes(5) == ({"at": 5}, {"loss": 5})
                 s.assert_same(reader.restore(orbax.store / "5/state", s.state(0)), s.state(5))
@@ -178,40 +162,79 @@ def test_a_sigterm_during_a_hang_stores_the_newest_step_and_the_job_can_still_go
         statuses, outputs = [c.wait(60) for c in children], [c.log.read_text() for c in children]
     assert statuses == [0, 0], outputs
     (step,) = {int(output.partition("stopped at ")[2].split()[0]) for output in outputs}
-    assert s.stored_steps(tmp_path / "v0") == s.stored_steps(tmp_path / "v1") == sorted({5, step})
+    assert s.stored_steps(tmp_path / "v0") == sorted({5, step})
+    assert s.stored_steps(tmp_path / "v1") == sorted({5, step, step + 1})
     with ocp.StandardCheckpointer() as reader:
+        last = reader.restore(stores[1] / f"{step + 1}/state", s.state(0))
+        s.assert_same(last, s.state(step + 1))
         s.assert_same(reader.restore(stores[1] / "5/state", s.state(0)), s.state(105))
 
 
-def test_a_synchronous_save_survives_a_kill_as_soon_as_it_returns(tmp_path):
-    source = """
+ENDINGS = """
     import numpy as np, orbax.checkpoint as ocp
     from muster.checkpointing import orbax_v0
-    never = ocp.checkpoint_managers.SpecificStepsPolicy([])
-    options = ocp.CheckpointManagerOptions(
-        save_decision_policy=never, enable_async_checkpointing=False
-    )
-    manager = orbax_v0.CheckpointManager(root / "store", options=options, local_directory=root / "l")
-    assert manager.save(1, args=ocp.args.StandardSave({"w": np.ones(1 << 22)}))
-    os.kill(os.getpid(), signal.SIGKILL)
-    """
-    result = command(sys.executable, write_script(tmp_path, PRELUDE + source), tmp_path)
-    assert result.returncode == -signal.SIGKILL, result.stderr
-    with orbax_v0.CheckpointManager(tmp_path / "store", local_directory=tmp_path / "l") as manager:
+
+    def killed_after_a_synchronous_save(root):
+        never = ocp.checkpoint_managers.SpecificStepsPolicy([])
+        options = ocp.CheckpointManagerOptions(
+            save_decision_policy=never, enable_async_checkpointing=False
+        )
+        manager = orbax_v0.CheckpointManager(root, options=options, local_directory=f"{root}-ram")
+        assert manager.save(1, args=ocp.args.StandardSave({"w": np.ones(1 << 22)}))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def terminated(root):
+        trainer = V1(root, every=100, keep=ocp.checkpoint_managers.EveryNSteps(100))
+        for step in range(1, 20):
+            trainer.train([step])
+            if step == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def last_write_fails(root):
+        V0.before_commit = staticmethod(lambda: 1 / 0)
+        V0(root).train([1])
+
+    def milestone_fails(root):
+        V1.before_commit = staticmethod(lambda: 1 / 0)
+        V1(root).save(1, force=True)
+
+    def last_step_is_bad(root):
+        trainer = V1(root)
+        for step, value in [(1, 1.0), (2, np.nan)]:
+            trainer.save(step, state={"w": np.full(2, value)})
+
+    def crashes_on_a_bad_step(root):
+        last_step_is_bad(root)
+        raise FloatingPointError
+
+    # They share the imports. JAX has started nothing yet, so each child is a script of its own.
+    for name in sys.argv[2:]:
+        if not (child := os.fork()):
+            signal.alarm(60)
+            globals()[name](root / name)
+            break
+        print(name, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
+
+def test_each_way_for_a_lone_script_to_end_stores_its_step_or_fails(tmp_path):
+    expected = {
+        "killed_after_a_synchronous_save": (-signal.SIGKILL, None),
+        "terminated": (-signal.SIGTERM, [3]),  # A step later, and whatever retention says.
+        "last_write_fails": (1, []),
+        "milestone_fails": (1, []),
+        "last_step_is_bad": (1, [1]),
+        "crashes_on_a_bad_step": (1, [1]),
+    }
+    result = command(sys.executable, write_script(tmp_path, PRELUDE + ENDINGS), tmp_path, *expected)
+    statuses = dict(line.split() for line in result.stdout.splitlines())
+    for name, (status, steps) in expected.items():
+        assert int(statuses[name]) == status, (name, result.stderr)
+        assert steps is None or s.stored_steps(tmp_path / name) == steps, (name, result.stderr)
+    assert result.stderr.count("newest step may be in RAM only") == 3, result.stderr
+    root = tmp_path / "killed_after_a_synchronous_save"
+    with orbax_v0.CheckpointManager(root, local_directory=f"{root}-ram") as manager:
         assert manager.restore(1)["w"].sum() == 1 << 22
-
-
-def test_a_sigterm_still_ends_a_lone_process_but_a_step_later(tmp_path):
-    source = """
-    trainer = V1(root, every=100)
-    for step in range(1, 20):
-        trainer.train([step])
-        if step == 2:
-            os.kill(os.getpid(), signal.SIGTERM)
-    """
-    result = command(sys.executable, write_script(tmp_path, PRELUDE + source), tmp_path)
-    assert result.returncode == -signal.SIGTERM, result.stderr
-    assert s.stored_steps(tmp_path) == [3]
 
 
 def test_an_error_after_a_sigterm_makes_the_newest_step_persistent(tmp_path):
