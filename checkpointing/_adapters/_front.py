@@ -11,7 +11,7 @@ from muster import barrier
 from muster.checkpointing import _protocol, _reading
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
 from muster.checkpointing._manager import AdapterManager
-from muster.checkpointing._model import Entry, History, Leeway
+from muster.checkpointing._model import Entry, History, Leeway, Path
 from muster.checkpointing._pytree import Assembly, Contents, Target
 from muster.runtime import _internal as _runtime
 
@@ -129,6 +129,11 @@ class FrontManager(AdapterManager):
                     check.compare_the_rest()
 
         self._saver.call("replicas", compare)
+
+    def differing(self, step: int) -> list[Path]:
+        """The leaves of which each process has a value of its own. It asks every process."""
+        reader = self._session.job.reader(self.committed()[step])
+        return [reader.layout.leaves[i].path for i in _reading.summarise_private(reader).differing]
 
     def fetch(self, step: int, targets: Mapping[str, Any]) -> Restored:
         # A leaf is matched by its dotted path, so a flat dict can stand for the trees.

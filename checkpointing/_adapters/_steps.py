@@ -14,7 +14,7 @@ from absl import logging
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from muster.barrier import _internal as _barrier
-from muster.checkpointing import _base
+from muster.checkpointing import _base, _model
 from muster.checkpointing._adapters import _held
 from muster.checkpointing._adapters._anchor import Anchor
 from muster.checkpointing._adapters._front import FrontManager
@@ -44,6 +44,7 @@ class HeldSteps:
         self._outliner = Outliner()
         self._unfit: set[str] = set()
         self._warned: set[str | None] = set()
+        self._may_differ = jax.process_count() > 1 and jax.process_index() == 0
         self.steps: dict[int, Held] = {}  # In order.
         self._before: dict[int, Held] = {}  # What `steps` goes back to if the last save fails.
         _held.remove(self._folder)
@@ -162,6 +163,7 @@ class HeldSteps:
                 if failure := self.manager.settle():
                     raise failure
                 self.manager.pin(owed)
+                self.warn_of_own_values(step)
             return True
         except CheckpointError:
             self.forget_failed()
@@ -172,6 +174,17 @@ class HeldSteps:
             self._keep(self.manager.all_steps())
             if step not in self.steps:
                 _held.remove(folder)
+
+    def warn_of_own_values(self, step: int) -> None:
+        """For a step that goes to Orbax. Scripts that have such leaves must keep working."""
+        with contextlib.suppress(CheckpointError):
+            if self._may_differ and (paths := self.manager.differing(step)):
+                self._may_differ = False
+                logging.warning(
+                    "Each process has its own value of %s, but Orbax stores only that of process "
+                    "0. To keep them all, use a sharded jax.Array. This is not logged again.",
+                    _model.some_names(paths),
+                )
 
     def check(self, step: int, offered: Callable[[], Offer], anchor: Anchor) -> None:
         """Puts the trees through the checks, of a step whose other items do not fit into RAM."""

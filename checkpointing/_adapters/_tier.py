@@ -397,6 +397,7 @@ class RamTier:
             if steps := self.steps:
                 held = steps[max(steps)]
                 ram.manager.compare_replicas(held.step)
+                ram.warn_of_own_values(held.step)
                 self._give_to_orbax(*ram.trees_for_orbax(held, list(held.items)))
                 self._unasked = held.step
 

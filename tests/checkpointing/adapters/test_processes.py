@@ -84,6 +84,17 @@ def disagree(root):
             for step in range(1, 4):
                 trainer.save(step, state={"w": np.full(2, np.nan if step > 1 and odd else 1.0)})
         assert s.stored_steps(root / f"nan-{name}") == [1]
+    with logs() as said, V1(root / "back") as trainer:
+        assert trainer.save(4, state=s.state(4) | {"step": 4 + odd})
+        trainer.train([8, 9])
+        trainer.load(4)
+        trainer.train([5], salt=100)
+        assert not trainer.save(5, metrics=None if odd else {"loss": 1})
+    assert s.stored_steps(root / "back") == [4, 5]
+    assert odd or "its own value of state.step, but Orbax" in said[0]
+    with V1(root / "back", plain=True) as orbax:
+        orbax.check(5, salt=100)
+        assert orbax.notes(5)[1] == {"loss": 1}
     with pytest.raises((s.Crash, barrier.BarrierError)), V0(root / "alone") as trainer:
         trainer.train([1])
         trainer.wait()
@@ -171,8 +182,10 @@ def test_a_sigterm_during_a_hang_then_the_agreed_step_then_an_exit_each_store_a_
 
 
 ENDINGS = """
+    import ctypes, threading, time
     import numpy as np, orbax.checkpoint as ocp
     from muster.checkpointing import orbax_v0
+    from tests.helpers import until
 
     def killed_after_a_synchronous_save(root):
         never = ocp.checkpoint_managers.SpecificStepsPolicy([])
@@ -189,6 +202,20 @@ ENDINGS = """
             trainer.train([step])
             if step == 2:
                 os.kill(os.getpid(), signal.SIGTERM)
+
+    def terminated_while_stuck_in_c(root):
+        def scheduler():
+            until(lambda: mutex.raw != bytes(64))
+            time.sleep(0.2)  # Too early is harmless: Python would then run the handler.
+            os.kill(os.getpid(), signal.SIGTERM)
+            until((root / "store/2").exists)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        V0(root).train([1, 2])
+        mutex = ctypes.create_string_buffer(64)
+        threading.Thread(target=scheduler).start()
+        for _ in range(2):
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
 
     def last_write_fails(root):
         V0.before_commit = staticmethod(lambda: 1 / 0)
@@ -221,6 +248,7 @@ def test_each_way_for_a_lone_script_to_end_stores_its_step_or_fails(tmp_path):
     expected = {
         "killed_after_a_synchronous_save": (-signal.SIGKILL, None),
         "terminated": (-signal.SIGTERM, [3]),  # A step later, and whatever retention says.
+        "terminated_while_stuck_in_c": (-signal.SIGKILL, [2]),
         "last_write_fails": (1, []),
         "milestone_fails": (1, []),
         "last_step_is_bad": (1, [1]),
