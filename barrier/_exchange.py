@@ -123,13 +123,15 @@ def broadcast(
     return _share(member, full_name, site, timeout, value, [source])[source]
 
 
-def vote(ballot: Any, name: str, timeout: float) -> list[tuple[int, Any]]:
+def vote(
+    ballot: Any, name: str, timeout: float, processes: Iterable[int] | None = None
+) -> list[tuple[int, Any]]:
     """The distinct ballots, each with one process that cast it. None abstains.
 
     Equal ballots share a key, so while processes agree, what each sends and receives does not
     grow with their number.
     """
-    member, full_name, site = _wait.resolve(name, None, 1)
+    member, full_name, site = _wait.resolve(name, processes, 1)
     entry = {_naming.digest(ballot): json.dumps([member.index, ballot]).encode()}
     posted = member.call(full_name, site, timeout, _body(member, {} if ballot is None else entry))
     return sorted((process, cast) for process, cast in map(json.loads, posted.values()))

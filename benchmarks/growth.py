@@ -18,8 +18,9 @@ from benchmarks.common import MIB, ms, timed
 from benchmarks.systems import open_system
 from muster import barrier
 from muster.checkpointing import _model
-from muster.checkpointing._local import Client, Server
-from muster.checkpointing._protocol import _group, _survey, _tree
+from muster.checkpointing._peers import _tree
+from muster.checkpointing._peers._transport import Client, Server
+from muster.checkpointing._session import _survey
 from muster.runtime import _jax
 from tests.barrier import simulation
 from tests.checkpointing import large_job
@@ -189,7 +190,7 @@ def measure_votes(size):
     addresses = {i: address for share in shares.values() for i, *address in share}
 
     def save(i):
-        for name, is_at_barrier in _group._AT_EVERY_SAVE.items():
+        for name, is_at_barrier in {"agree": True, "placed": True, "recorded": False}.items():
             if is_at_barrier:
                 job.wait(i, name)
             own = [(i, {"step": 1})] * (name == "agree")

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from muster import barrier
-from muster.checkpointing import _base, _protocol
+from muster.checkpointing import _base, _session
 from muster.checkpointing._base import CheckpointManagerOptions, Restored, SaveStats
 from muster.checkpointing._model import LARGEST_STEP, Leeway
 from muster.checkpointing._persistent import Storage
-from muster.checkpointing._protocol import Passed
 from muster.checkpointing._pytree import Target
+from muster.checkpointing._save import Passed
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import Point, check_integer
 
@@ -53,10 +53,11 @@ class CheckpointManager:
         _base.expect_options("options", options, CheckpointManagerOptions)
         _runtime.hold_spare_at(Point.MANAGER)
         with _runtime.holding("pauses"):
-            self._session = _protocol.open_session(
+            self._session = _session.open_session(
                 local_directory, persistent_directory, options, self._verify_on_open, self._run
             )
         self._saver, self._watch = self._session.saver, self._session.watch
+        self._parts = self._session.tiers, self._session.votes, self._saver
         weakref.finalize(self, self._session.leave).atexit = False  # The session sees to the exit.
 
     def save(
@@ -137,8 +138,7 @@ class CheckpointManager:
         leeway = Leeway(bool(partial), rename, bool(cast), bool(keep_missing))
         wanted = Target(target, leeway, bool(donate))
         with _runtime.restoring() as note_step:
-            job = self._session.job
-            if restored := _protocol.restore(job, self._saver, wanted, step):
+            if restored := _session.restore(*self._parts, wanted, step):
                 note_step(restored.step)
         return restored
 
@@ -150,7 +150,7 @@ class CheckpointManager:
         """
         step = self._step(step)
         with _runtime.holding("pauses"):
-            _protocol.delete(self._session.job, self._saver, step)
+            _session.delete(*self._parts, step)
 
     def best_step(self) -> int | None:
         """The persistent step that the policy's `BestN` ranks highest. None if none has metrics.
@@ -255,7 +255,7 @@ class AdapterManager(CheckpointManager):
 
     def use_item(self, name: str) -> None:
         """Uploads the state as this item, whichever the directory's steps have."""
-        if persistent := self._session.job.persistent:
+        if persistent := self._session.tiers.persistent:
             persistent.items = [name]
 
     def held_steps(self) -> set[int]:

@@ -1,6 +1,5 @@
 """What the steps in RAM need of the manager, while Orbax is the one that uploads them."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -8,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from muster import barrier
-from muster.checkpointing import _protocol, _reading
+from muster.checkpointing import _reading, _session
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
 from muster.checkpointing._manager import AdapterManager
 from muster.checkpointing._model import Entry, History, Leeway, Path
@@ -29,13 +28,13 @@ class FrontManager(AdapterManager):
         """`stored` opens the step that a save's numbers are compared with if RAM has none."""
         self._run = run
         super().__init__(local_directory, options=options)
-        self._saver._committer.flaws.outside = stored
+        self._saver.flaws.outside = stored
         self._pinned: dict[int, Entry] = {}
         self._restored: dict[int, Entry] = {}  # Since the last save.
 
     @property
     def _history(self) -> History:
-        return self._saver._agreed.history
+        return self._saver.ledger.history
 
     @property
     def is_stranded(self) -> bool:
@@ -67,7 +66,7 @@ class FrontManager(AdapterManager):
     def delete_after(self, step: int) -> None:
         """Deletes all later steps, whole or not, and goes on from `step`, which may be -1."""
         with _runtime.holding("pauses"):
-            _protocol.delete_after(self._session.job, self._saver, step)
+            _session.delete_after(*self._parts, step)
 
     def abandon(self, error: BaseException) -> None:
         self._session.abandon(error)
@@ -84,13 +83,13 @@ class FrontManager(AdapterManager):
         is_own = error is self._saver.last_error
         if error is None or not is_own:
             return False
-        has_stopped = self._session.job.votes.saves.abandoned
+        has_stopped = self._session.votes.saves.abandoned
         return not (has_stopped or isinstance(error.__cause__, barrier.BarrierError))
 
     def settle(self) -> CheckpointError | None:
         """Waits for the save in flight. Its error is then the caller's to raise."""
         try:
-            self._saver._settle_and_raise()
+            self._saver.settle_and_raise()
         except CheckpointError as error:
             return error
         return None
@@ -108,14 +107,10 @@ class FrontManager(AdapterManager):
         """Saves the step, in place of any earlier save of it."""
         saver, owed = self._saver, tuple(self._pinned.values())
         if is_checked_in_full:
-            saver.wait()
-            saver._stager.has_met_drift = True  # The save then compares all the replicas.
+            saver.compare_all_replicas()
         if self._history.before(step, force=True).owed != owed:
             saver.wait()  # Only one thread changes the history at a time.
-            history = self._history.before(step, force=True)
-            spared = history.spared
-            spared = spared if spared is None else spared | {entry.save.id for entry in owed}
-            saver._agreed.history = dataclasses.replace(history, owed=owed, spared=spared)
+            saver.ledger.owe_only(owed, step)
         self._restored = {}
         self.save(step, state, force=True, **arguments)
 
@@ -124,7 +119,7 @@ class FrontManager(AdapterManager):
 
         def compare(_: object) -> None:
             problem, check = f"Cannot make step {step} persistent", self._saver.uploads.replicas
-            with self._session.job.votes.saves.together("replicas", problem):
+            with self._session.votes.saves.together("replicas", problem):
                 if check and check.save.step == step:
                     check.compare_the_rest()
 
@@ -132,7 +127,7 @@ class FrontManager(AdapterManager):
 
     def differing(self, step: int) -> list[Path]:
         """The leaves of which each process has a value of its own. It asks every process."""
-        reader = self._session.job.reader(self.committed()[step])
+        reader = self._session.tiers.reader(self.committed()[step])
         return [reader.layout.leaves[i].path for i in _reading.summarise_private(reader).differing]
 
     def fetch(self, step: int, targets: Mapping[str, Any]) -> Restored:
@@ -148,15 +143,16 @@ class FrontManager(AdapterManager):
 
     def reading(self, saves: Collection[str]) -> AbstractContextManager[None]:
         """Keeps later saves out of the slots of these. Safe in any thread."""
-        return self._session.job.local.pinning(saves)
+        return self._session.tiers.local.pinning(saves)
 
     def peek(self, entry: Entry, targets: Mapping[str, Any]) -> Restored:
         """Like `fetch`, but with no vote and no effect on later saves. Safe in any thread.
 
         In a job of another size than the save's, it reads the own values of process 0.
         """
-        job, size = self._session.job, entry.save.processes
-        reader, process = job.reader(entry), (job.index if job.size == size else 0, size)
+        group, size = self._session.votes.saves, entry.save.processes
+        reader = self._session.tiers.reader(entry)
+        process = group.index if group.size == size else 0, size
         contents = _reading.SaveContents(reader, _reading.summarise_private(reader), process)
         target = Target(targets, Leeway(partial=True, cast=True))
         return Assembly(contents, target, in_stages=True).read(process)

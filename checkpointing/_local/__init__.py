@@ -1,9 +1,8 @@
-"""The local tier: a host's directory, its slots, and the transport between hosts.
+"""The local tier: a host's directory and its slots.
 
-It keeps and serves saves, but does not decide which.
+It keeps saves, but does not decide which.
 """
 
-from muster.checkpointing._local._addresses import address_on
 from muster.checkpointing._local._directory import (
     LIVE,
     Lease,
@@ -21,6 +20,5 @@ from muster.checkpointing._local._filling import Filling
 from muster.checkpointing._local._manifest import KINDS, Extent, Kind, Manifest
 from muster.checkpointing._local._reserves import Reserves
 from muster.checkpointing._local._slot import Slot
-from muster.checkpointing._local._sources import OwnSlots, Peer, PinnedSlots, drop_damaged
+from muster.checkpointing._local._sources import OwnSlots, PinnedSlots, drop_damaged, fill_buffers
 from muster.checkpointing._local._tier import LocalTier
-from muster.checkpointing._local._transport import LARGEST_MESSAGE, Address, Client, Reply, Server

@@ -1,31 +1,20 @@
-"""The places from which a save's bundles can be read: own slots, and those of a peer."""
+"""The slots of a local directory, as a place from which to read a save's bundles."""
 
 import collections
 import contextlib
 import fcntl
 import os
 import pathlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
-
-import msgspec
+from collections.abc import Callable, Sequence
 
 from muster.checkpointing import _base, _model, _reading
 from muster.checkpointing._base import Damage, Unreachable
-from muster.checkpointing._local import _files, _transport
+from muster.checkpointing._local import _files
 from muster.checkpointing._local._files import DataFile
 from muster.checkpointing._local._tier import Copy, LocalTier, Place
-from muster.checkpointing._local._transport import Reply
 from muster.checkpointing._model import Description, Header, Inventory, Piece, Shape
 
-
-class _Request(msgspec.Struct):
-    """What one process asks of another's slots. It names a save and a bundle, never a path."""
-
-    ask: Literal["header", "describe", "read", "spans"]
-    save: str
-    bundle: int = 0
-    spans: Sequence[tuple[int, int]] = ()
+_MOST_BUFFERS = 1024  # IOV_MAX.
 
 
 class OwnSlots:
@@ -76,22 +65,13 @@ class OwnSlots:
             raise Unreachable(f"{name} cannot be read: {error}") from error
         return name
 
-    def answer(self, message: dict[str, Any]) -> Reply:
-        """Serves a `Peer`."""
-        request = msgspec.convert(message, _Request)
-        if request.ask == "header":
-            header = self._slots.manifest(request.save).encode("metadata")
-            return Reply(str(self._slots.path), header)
-        copy = self._slots.find(request.save, request.bundle)
-        if request.ask == "describe":
-            return Reply(copy.name, _base.encode_record(copy.extent.description))
-        places = _places(copy, request.spans)
-        data = (file.memory[offset : offset + size] for file, offset, size in places)
-        checksum = _checksum(data) if request.ask == "spans" else b""
-        with contextlib.ExitStack() as stack:
-            descriptors = self._open_all(places, stack)
-            spans = [(descriptors[file], offset, size) for file, offset, size in places]
-            return Reply(_name(copy, places), checksum, spans, stack.pop_all().close)
+    def open_spans(
+        self, save: str, bundle: int, spans: Sequence[tuple[int, int]], stack: contextlib.ExitStack
+    ) -> tuple[str, list[Place], dict[DataFile, int]]:
+        """For some bytes of a bundle: the name of their files, their places, and descriptors."""
+        copy = self._find(save, bundle)
+        places = _places(copy, spans)
+        return _name(copy, places), places, self._open_all(places, stack)
 
 
 def _places(copy: Copy, spans: Sequence[tuple[int, int]]) -> list[Place]:
@@ -122,14 +102,22 @@ def _read_at(descriptor: int, offset: int, buffers: list[memoryview]) -> None:
         offset += (count := os.preadv(descriptor, some, offset))
         return count
 
-    _transport.fill_buffers(read_on, buffers)
+    fill_buffers(read_on, buffers)
 
 
-def _checksum(parts: Iterable[memoryview]) -> bytes:
-    total = _base.checksummer()
-    for part in parts:
-        total.update(part)
-    return bytes(total.digest())
+def fill_buffers(read: Callable[[list[memoryview]], int], buffers: list[memoryview]) -> None:
+    """Fills `buffers` in order with as few calls as can be, since each gives up the GIL."""
+    buffers = [buffer for buffer in buffers if len(buffer)]
+    done = 0
+    while done < len(buffers):
+        count = read(buffers[done : done + _MOST_BUFFERS])
+        if count == 0:
+            raise EOFError("the data ended early")
+        while done < len(buffers) and count >= len(buffers[done]):
+            count -= len(buffers[done])
+            done += 1
+        if count:
+            buffers[done] = buffers[done][count:]
 
 
 class PinnedSlots(OwnSlots):
@@ -159,40 +147,6 @@ class PinnedSlots(OwnSlots):
     def _open(self, file: DataFile) -> int:
         pinned = self._descriptors.get(file.path)
         return file.open() if pinned is None else os.dup(pinned)
-
-
-class Peer:
-    def __init__(self, client: Callable[[], _transport.Client], tier: str) -> None:
-        """`client` is called only once the peer is needed, since it may have to look it up."""
-        self._client, self.tier = client, tier
-
-    @property
-    def client(self) -> _transport.Client:
-        return self._client()
-
-    def header(self, save: str) -> Header:
-        return self.client.fetch(_Request("header", save), Header)
-
-    def describe(self, save: str, bundle: int) -> Description:
-        return self.client.fetch(_Request("describe", save, bundle), Description)
-
-    def block_shape(self, bundle: int, piece: Piece) -> Shape:
-        return _model.block_shape(piece)
-
-    def read(
-        self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]
-    ) -> str:
-        spans = [(offset, size) for offset, size, _ in _reading.adjacent(pieces)]
-        return self.client.stream(_Request("read", save, bundle, spans), buffers)
-
-    def read_spans(
-        self, save: str, bundle: int, spans: list[tuple[int, int]], buffers: list[memoryview]
-    ) -> None:
-        """Parts of pieces have no checksums of their own, so the peer takes one for the way."""
-        checksum, request = bytearray(8), _Request("spans", save, bundle, spans)
-        name = self.client.stream(request, [memoryview(checksum), *buffers])
-        if _checksum(buffers) != checksum:
-            raise Damage(f"bytes of {name} have changed on their way")
 
 
 def drop_damaged(slots: LocalTier, inventory: Inventory) -> list[str]:

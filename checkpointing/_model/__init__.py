@@ -98,7 +98,6 @@ from muster.checkpointing._model._placement import Location, Replicas, Route, pl
 from muster.checkpointing._model._retention import (
     best,
     cut_short,
-    foreseen,
     is_milestone,
     ranking,
     retained,
@@ -110,6 +109,7 @@ from muster.checkpointing._model._shardings import (
     rebuild_sharding,
 )
 from muster.checkpointing._model._spans import NOTHING, Flags, Ints, Spans
+from muster.checkpointing._model._step_view import StepView
 from muster.checkpointing._model._stock import ABSENT, PATIENCE, Homes, Run, Stock
 from muster.checkpointing._model._timeline import FOREIGN, LARGEST_STEP, SaveInfo, Timeline, new_id
 from muster.checkpointing._model._values import (

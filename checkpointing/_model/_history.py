@@ -30,9 +30,9 @@ class History:
     spared: frozenset[str] | None
     stranded: bool  # The run has commits, but none can be recovered.
     damaged: frozenset[str]  # The ids of the saves that a restore could not read.
-    # After the restore of an earlier step: the run's newest step, and the history that goes on from
-    # there. The next save decides between the two.
-    ahead: "tuple[int, History] | None" = None
+    # After the restore of an earlier step: the run's later steps, and the history that goes on from
+    # the newest. The next save decides between the two.
+    ahead: "tuple[list[int], History] | None" = None
 
     @classmethod
     def resumed(
@@ -72,9 +72,11 @@ class History:
 
     def before(self, step: int, force: bool) -> "History":
         """The history that a save of `step` follows. Only one that goes back abandons steps."""
-        if self.ahead and (step > self.ahead[0] or (force and step == self.ahead[0])):
-            return self.ahead[1]
-        return self
+        if not self.ahead:
+            return self
+        (*between, newest), onward = self.ahead
+        # A forced save of the newest step replaces it alone, unless it directly follows the base.
+        return onward if step > newest or (force and step == newest and between) else self
 
     def agreed(self, marks: Collection[UploadMark]) -> tuple["History", UploadMark]:
         """The processes have agreed to a save, and proposed `marks`. Returns the save's mark."""

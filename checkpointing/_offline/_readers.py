@@ -6,18 +6,19 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from muster import barrier
+from muster.barrier import _internal as _barrier
 from muster.checkpointing import _pytree
 from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions, Restored
 from muster.checkpointing._model import Leeway, Mismatch
 from muster.checkpointing._offline._archive import Gone
 from muster.checkpointing._offline._shelf import Found
+from muster.checkpointing._peers import Group, attempt
 from muster.runtime import _internal as _runtime
-from muster.runtime._internal import describe_error, printable
+from muster.runtime._internal import printable
 
 _NAME = "muster.checkpointing.load"
 _TIMEOUT = PersistentCheckpointOptions().timeout
-_KINDS: dict[str, type[Exception]] = {"gone": Gone, "mismatch": ValueError, "": CheckpointError}
+_KINDS = Gone, ValueError, CheckpointError
 
 T = TypeVar("T")
 
@@ -29,42 +30,34 @@ class Readers:
         coordinator, self._index = _runtime.coordinator(), _runtime.process_index()
         self._process = self._index, coordinator.size if coordinator else 1
         self._members = _linked(self._index, _pytree.spans_of(target))
-        self.leads = self._index == self._members[0]
+        self._group = Group(_TIMEOUT, _TIMEOUT, _barrier.current_scope.get(), None, self._members)
 
     def _share(self, value: Any, error: Exception | None) -> Any:
         """Raises the error of any member, or returns the first member's value."""
-        if len(self._members) > 1:
-            kind = "gone" if isinstance(error, Gone) else "mismatch" * isinstance(error, ValueError)
-            text = error and (
-                str(error) if isinstance(error, CheckpointError) else describe_error(error)
-            )
-            own = (msgspec.to_builtins(value), kind, text and text[:4000])
-            shared = barrier.all_gather(own, _NAME, processes=self._members, timeout=_TIMEOUT)
-            failures = sorted((k != "gone", p, k, t) for p, (_, k, t) in shared.items() if t)
-            if failures and (not error or failures[0][2] == "gone"):
-                _, process, kind, text = failures[0]
-                raise _KINDS[kind](f"On process {process}: {text}") from error
-            value = shared[self._members[0]][0]
+        value, blame = self._group.share(_NAME, value, error, _KINDS)
+        if blame and (not error or (blame.kind is Gone and not isinstance(error, Gone))):
+            process, text = blame.causes[0]
+            raise blame.kind(f"On process {process}: {text}") from error
         if error:
             raise error
         return value
 
     def lead(self, produce: Callable[[], T], kind: Any) -> T:
         """The first member calls `produce`, and all get its result or its error."""
-        value, error = _attempt(produce) if self.leads else (None, None)
-        result: T = msgspec.convert(msgspec.to_builtins(self._share(value, error)), kind)
+        value, error = attempt(produce) if self._group.leads else (None, None)
+        result: T = msgspec.convert(self._share(value, error), kind)
         return result
 
     def read(self, found: Found) -> Restored:
         """Raises `Gone` if a live job has deleted the checkpoint meanwhile."""
-        restored, error = _attempt(lambda: self._read(found))
+        restored, error = attempt(lambda: self._read(found))
         self._share(None, error)
         assert restored
         return restored
 
     def _read(self, found: Found) -> Restored:
         where = printable(found.store.url(found.name or found.files[0]))
-        restored, error = _attempt(
+        restored, error = attempt(
             lambda: _pytree.Assembly(found.open(self._process), self._target).read(self._process)
         )
         # Also after a success: in Orbax's older layouts, a deleted chunk reads as zeros.
@@ -93,10 +86,3 @@ def _linked(process: int, spans: set[tuple[int, ...]]) -> list[int]:
     while new := {p for span in spans if not members.isdisjoint(span) for p in span} - members:
         members |= new
     return sorted(members)
-
-
-def _attempt(work: Callable[[], T]) -> tuple[T | None, Exception | None]:
-    try:
-        return work(), None
-    except Exception as error:
-        return None, error

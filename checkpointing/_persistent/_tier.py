@@ -22,7 +22,7 @@ from muster.runtime._internal import describe_error, printable
 
 class PersistentTier:
     def __init__(self, path: str | os.PathLike[str], options: PersistentCheckpointOptions) -> None:
-        self._directory, self._options = StepDirectory(path, options), options
+        self._directory, self.options = StepDirectory(path, options), options
         self.store = store = self._directory.store
         # The items that uploads write. None until the directory's own steps have been looked at.
         self.items = None if options.item_name == "state" else [options.item_name]
@@ -52,7 +52,7 @@ class PersistentTier:
 
     def _describe(self, steps: list[Step]) -> None:
         if not self._has_described:
-            self._has_described, may_delete = True, self._options.delete_orbax_steps
+            self._has_described, may_delete = True, self.options.delete_orbax_steps
             if text := _conventions.describe_orbaxs(self.store, steps, may_delete):
                 logging.warning("%s", text)
 
@@ -72,7 +72,7 @@ class PersistentTier:
             self._run = record.run
             return self._run, "found"
         run, timeline, how = _steps.run_without_record(steps, orphans)
-        if how == "recreated" and not self._options.recreate:
+        if how == "recreated" and not self.options.recreate:
             return run, "lost"
         created = self._owner.create(run, timeline, record)
         self._run = created.run
@@ -188,9 +188,9 @@ class PersistentTier:
             twins = [step for step in candidates if step not in counting]
             self._set_aside(twins + self._abandoned(steps, timeline))
             saves = [step.save for step in counting if step.save]
-            if self._options.preservation_policy is not None:
+            if self.options.preservation_policy is not None:
                 saves = [_steps.dated(self.store, step) for step in counting]
-            kept = retained(saves, self._options)
+            kept = retained(saves, self.options)
             doomed = [step for step in counting if step.number not in kept]
             self._spared = self.notes.claimed([step.save for step in doomed if step.save])
             for step in doomed:

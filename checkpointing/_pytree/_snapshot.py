@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from muster.checkpointing import _base, _model
-from muster.checkpointing._model import ABSENT, PATIENCE, Encoded, Stock
+from muster.checkpointing._model import ABSENT, PATIENCE, Stock
 from muster.checkpointing._pytree._plan import WHOLE, Plan
 from muster.checkpointing._pytree._rotation import Sampling, checksum_of_shard, twin_of
 from muster.runtime import _internal as _runtime
@@ -93,12 +93,11 @@ class Snapshot:
         plan: Plan,
         leaves: list[Any],
         room: Room,
-        process_state: Encoded | None,
         sampling: Sampling,
         bound: int | None,
     ) -> None:
         """Starts the transfers from the devices, of up to `bound` bytes from each."""
-        self.plan, self.process_state, self.sampling = plan, process_state, sampling
+        self.plan, self.sampling = plan, sampling
         specs, self._room = plan.structure.specs, room
         python = [i for i in plan.private_positions if specs[i].kind == "python"]
         self.values = {i: _model.encode_value(leaves[i]) for i in python}
@@ -233,10 +232,6 @@ class Snapshot:
         while self._writers - {self._caller}:
             time.sleep(0.001)
         self._sources, self._changed = [None] * len(self._sources), []
-
-    @property
-    def has_private(self) -> bool:
-        return bool(self.plan.private_positions) or self.process_state is not None
 
     @property
     def threads(self) -> int:

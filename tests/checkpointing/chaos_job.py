@@ -18,7 +18,7 @@ def report(*words):
 
 def train(root, salt, replicas, steps=None, **settings):
     from muster import runtime  # It starts threads, so not before the fork.
-    from muster.checkpointing._protocol import _tree
+    from muster.checkpointing._peers import _tree
     from tests.checkpointing import scenario as s
 
     def salted(step, salt):

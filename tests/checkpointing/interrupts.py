@@ -24,7 +24,7 @@ from unittest import mock
 import jax
 
 from muster import barrier, checkpointing, testing
-from muster.checkpointing._protocol import _upload
+from muster.checkpointing._save import _upload
 from tests.checkpointing import scenario as s
 
 ERRORS = (KeyboardInterrupt, MemoryError, OSError)

@@ -4,7 +4,8 @@ import collections
 
 from muster.checkpointing import _base, _model
 from muster.checkpointing._model import Cut, Holding, Inventory, Location, Outline, Part, Spec
-from muster.checkpointing._protocol import _introductions, _runs
+from muster.checkpointing._peers import _topology
+from muster.checkpointing._session import _runs
 
 DEVICES = 8  # On each host.
 
@@ -51,10 +52,10 @@ def inventories(blueprint, hosts, parity=None, lost=()):
 
 
 def gist(hosts):
-    report = _runs.Report(None, {"0123456789abcdef": True}, {}, None)
-    return _introductions.gist_of(
+    report = _runs.RunsFound(None, {"0123456789abcdef": True}, {}, None)
+    return _topology.pack(
         [
-            _introductions.Introduction(location, f"10.0.{p // 256}.{p % 256}", 25, report)
+            _topology.Introduction(location, f"10.0.{p // 256}.{p % 256}", 25, report)
             for p, location in enumerate(locations(hosts))
         ]
     )

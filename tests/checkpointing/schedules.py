@@ -24,7 +24,7 @@ import numpy as np
 from muster.checkpointing import CheckpointError
 from muster.checkpointing._local import _slot
 from muster.checkpointing._persistent import _store
-from muster.checkpointing._protocol import _upload
+from muster.checkpointing._save import _upload
 from tests.checkpointing import scenario as s
 
 PERIOD = 4
@@ -72,7 +72,7 @@ class Job:
         self.running.set()
         self.head = self.unconfirmed = None
         self.saved = False
-        Job.live[self.manager._session.job.persistent.store] = Job.live[s.host(root, host)] = self
+        Job.live[self.manager._session.tiers.persistent.store] = Job.live[s.host(root, host)] = self
 
     @classmethod
     def hook(cls, owner, name, key):

@@ -5,8 +5,9 @@ from unittest import mock
 
 import jax
 
+from muster.checkpointing._peers import _slot_access
 from muster.checkpointing._persistent import _store
-from muster.checkpointing._protocol import _upload
+from muster.checkpointing._save import _upload
 
 
 @contextlib.contextmanager
@@ -44,6 +45,17 @@ def after_phase(phase, action):
         yield
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def peer_that(before_each_answer):
+    """Calls a function with the kind of each request that this process gets for its slots."""
+    answer = _slot_access.answer
+
+    def changed(tier, request):
+        before_each_answer(request["ask"])
+        return answer(tier, request)
+
+    return mock.patch.object(_slot_access, "answer", changed)
 
 
 def flip_in_slots(directory, values):

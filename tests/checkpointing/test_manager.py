@@ -24,8 +24,8 @@ from muster.checkpointing import CheckpointManagerOptions as Options
 from muster.checkpointing import LocalCheckpointOptions as Local
 from muster.checkpointing import PersistentCheckpointOptions as Persistent
 from muster.checkpointing._base import _stats
-from muster.checkpointing._protocol import _pacing
 from muster.checkpointing._pytree import _snapshot
+from muster.checkpointing._save import _pacing
 from muster.runtime import _internal
 from tests.checkpointing import scenario as s
 from tests.helpers import logs

@@ -19,8 +19,8 @@ from muster import barrier, testing
 from muster.checkpointing import CheckpointError, _local, _model
 from muster.checkpointing._offline import _archive
 from muster.checkpointing._persistent import _store
-from muster.checkpointing._protocol import _upkeep
 from muster.checkpointing._pytree import _snapshot
+from muster.checkpointing._save import _scrub
 from tests.checkpointing import scenario as s
 from tests.checkpointing.seams import flip_in_slots
 from tests.helpers import logs, until
@@ -205,7 +205,7 @@ def test_every_shared_byte_is_checked_within_a_round_and_little_at_each_save(tmp
 
     with (
         mock.patch.object(_local.Filling, "take_checksums", watched),
-        mock.patch.multiple(_upkeep, _LEAST_BYTES=0, _ROUND_SECONDS=1e9),
+        mock.patch.multiple(_scrub, _LEAST_BYTES=0, _ROUND_SECONDS=1e9),
         s.manager(tmp_path, store=False) as manager,
     ):
         for step in range(65):

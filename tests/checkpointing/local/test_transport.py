@@ -11,8 +11,8 @@ import pytest
 
 from muster import barrier, testing
 from muster.checkpointing._base._errors import Damage, Unreachable
-from muster.checkpointing._local import _transport
-from muster.checkpointing._local._transport import Client, Reply, Server
+from muster.checkpointing._peers import _transport
+from muster.checkpointing._peers._transport import Client, Reply, Server
 from tests import hosts
 from tests.checkpointing import scenario as s
 from tests.helpers import ONE_DEVICE, ROOT, write_script
@@ -91,7 +91,7 @@ def test_a_job_serves_by_id_only_and_ignores_strangers(tmp_path):
     with s.manager(tmp_path) as manager:
         s.save(manager, [1])
         manager.wait_until_finished()
-        job = manager._session.job
+        job = manager._session.tiers
         client, save = (
             job.peers[1 - jax.process_index()].client,
             job.local.slots[0].manifest.save.id,
@@ -130,7 +130,7 @@ def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, remote):
         s.once(testing.wipe_host, s.host(root, 1))
         with s.manager(root) as manager:
             assert (s.check(manager, 2).sources["local"] == 0) == (me == 1)
-            print(*(manager._session.job.peers.card(p).address for p in range(2)))
+            print(*(manager._session.tiers.peers.address(p).ip for p in range(2)))
         """,
     )
     environment = {**os.environ, **ONE_DEVICE, "PYTHONPATH": str(ROOT)}

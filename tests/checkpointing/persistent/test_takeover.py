@@ -16,7 +16,7 @@ from muster import testing
 from muster.checkpointing import CheckpointError
 from muster.checkpointing._offline import _archive
 from muster.checkpointing._persistent import _orbax_item, _store
-from muster.checkpointing._protocol import _upload
+from muster.checkpointing._save import _upload
 from tests.checkpointing import scenario as s
 from tests.helpers import ONE_DEVICE, ROOT, until, write_script
 
@@ -76,7 +76,7 @@ def replace_a_job_paused_at(root, url, point, same_step):
             stack.enter_context(pause.hook(owner, name))
         stale = s.manager(root, store=url, hosts=["stale"], every=2, max_to_keep=1)
         restore(stale, 2)
-        pause.store = stale._session.job.persistent.store
+        pause.store = stale._session.tiers.persistent.store
         save(stale, 4, 104, force=False)
 
         def close():

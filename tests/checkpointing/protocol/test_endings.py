@@ -15,8 +15,8 @@ from muster import barrier, testing
 from muster.barrier import _scope
 from muster.checkpointing import CheckpointError
 from muster.checkpointing._base import Unreachable, _worker
+from muster.checkpointing._peers import _tree
 from muster.checkpointing._persistent import _store
-from muster.checkpointing._protocol import _tree
 from tests.checkpointing import scenario as s
 from tests.helpers import ROOT, logs, run_to_the_end, until, write_script
 

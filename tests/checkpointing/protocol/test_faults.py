@@ -14,9 +14,10 @@ import pytest
 from muster import barrier, checkpointing, testing
 from muster.checkpointing import CheckpointError
 from muster.checkpointing._base import _stats
-from muster.checkpointing._local import _slot, _sources
+from muster.checkpointing._local import _slot
 from muster.checkpointing._persistent import _store
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import logs, need, run_to_the_end, until, write_script
 
 on_two = testing.multiprocess(processes=2)
@@ -182,7 +183,7 @@ def test_a_commit_stands_if_a_process_goes_missing_just_after_the_vote(tmp_path)
 
     def commit_and_leave(slot):
         commit(slot)
-        manager._session.job.abandon(None)
+        manager._session.votes.abandon(None)
 
     manager = s.manager(tmp_path, keep=1)
     with on(1, mock.patch.object(_slot.Slot, "commit", commit_and_leave)):
@@ -271,16 +272,11 @@ def test_an_unreachable_store_raises_instead_of_falling_back(tmp_path):
 def test_a_stalled_peer_costs_a_bounded_wait_and_never_a_fallback(tmp_path, copies):
     s.train(tmp_path, [5, 6], copies=copies)
     s.once(testing.wipe_host, s.host(tmp_path, 0))
-    answer, over = _sources.OwnSlots.answer, threading.Event()
-
-    def stalling(self, request):
-        if request["ask"] == "read":
-            over.wait(30)
-        return answer(self, request)
+    over = threading.Event()
 
     with (
         s.crashing(tmp_path, timeout=8) as manager,
-        on(1, mock.patch.object(_sources.OwnSlots, "answer", stalling)),
+        on(1, seams.peer_that(lambda ask: ask == "read" and over.wait(30))),
     ):
         if copies == 3:
             s.check(manager, 6)

@@ -12,9 +12,9 @@ import pytest
 
 from muster import checkpointing, testing
 from muster.checkpointing import CheckpointError, LocalCheckpointOptions, _model, _reading
-from muster.checkpointing._local import _transport
 from muster.checkpointing._model import Location, Member, Stripes, _layout
 from muster.checkpointing._offline import _archive
+from muster.checkpointing._peers import _transport
 from tests.checkpointing import scenario as s
 from tests.helpers import logs
 

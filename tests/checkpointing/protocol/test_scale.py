@@ -15,8 +15,9 @@ import pytest
 from muster import barrier, testing
 from muster.checkpointing import CheckpointError, _model
 from muster.checkpointing._base import Unreachable
-from muster.checkpointing._local import Client, Server, Slot
-from muster.checkpointing._protocol import _tree
+from muster.checkpointing._local import Slot
+from muster.checkpointing._peers import _tree
+from muster.checkpointing._peers._transport import Client, Server
 from muster.runtime import _jax
 from tests.checkpointing import large_job
 from tests.checkpointing import scenario as s
@@ -61,10 +62,10 @@ def test_a_process_that_is_late_for_the_last_vote_is_named_and_the_commit_stands
 @testing.multiprocess(processes=4)
 def test_without_the_coordinator_process_0_gives_the_addresses(tmp_path):
     with s.manager(tmp_path) as manager:
-        peers = manager._session.job.peers
-        ports = barrier.all_gather(peers.card(jax.process_index()).port)
+        peers = manager._session.tiers.peers
+        ports = barrier.all_gather(peers.address(jax.process_index()).port)
         with mock.patch.object(type(peers._group), "coordinator", None):
-            assert {process: peers.card(process).port for process in range(4)} == ports
+            assert {process: peers.address(process).port for process in range(4)} == ports
         barrier.wait()
 
 

@@ -152,7 +152,7 @@ def test_the_pacer_sees_the_devices_time_in_a_loop_that_never_blocks(tmp_path, p
     with as_on(platform), checkpointing.CheckpointManager(tmp_path, options=options) as manager:
         stager = manager._saver._stager
         stage = stager.stage
-        stager.stage = lambda *arguments: (ready.append(state.is_ready()), stage(*arguments))
+        stager.stage = lambda *arguments: ready.append(state.is_ready()) or stage(*arguments)
         for step in range(12):
             manager.save(step, state := slow_step(state))
     # The step is over before the save's clock starts, so it counts for the step, not the save.

@@ -1,0 +1,222 @@
+"""The part of a save that runs in the background: agree, check, copy, commit, prune, upload."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from absl import logging
+from msgspec.structs import replace
+
+from muster.checkpointing import _base
+from muster.checkpointing._base import (
+    BadNumbers,
+    CheckpointError,
+    CheckpointManagerOptions,
+    Drift,
+    SaveStats,
+)
+from muster.checkpointing._local import Filling, Kind, Slot
+from muster.checkpointing._model import Entry, UploadMark
+from muster.checkpointing._peers import Via, Votes, failure
+from muster.checkpointing._save import _copies, _parity
+from muster.checkpointing._save._agreement import AgreedSave, Agreement, Ballot, Refused, problem
+from muster.checkpointing._save._disk import Disk
+from muster.checkpointing._save._flaws import FlawCheck
+from muster.checkpointing._save._ledger import Ledger
+from muster.checkpointing._save._pacing import Pacer
+from muster.checkpointing._save._replicas import ReplicaCheck, explaining
+from muster.checkpointing._save._scrub import Scrubber
+from muster.checkpointing._save._slots import SlotBudget
+from muster.checkpointing._save._staging import SaveOrder, StagedSave, Stager
+from muster.checkpointing._save._tiers import Tiers
+from muster.checkpointing._save._uploader import Uploader
+
+
+class CommittedSave(NamedTuple):
+    entry: Entry
+    writers: dict[Kind, Filling]
+
+
+class Committer:
+    def __init__(
+        self,
+        tiers: Tiers,
+        votes: Votes,
+        options: CheckpointManagerOptions,
+        ledger: Ledger,
+        uploads: Uploader,
+        stager: Stager,
+        pacer: Pacer,
+        slots: SlotBudget,
+        disk: Disk,
+    ) -> None:
+        self._tiers, self._votes, self._options, self._ledger = tiers, votes, options, ledger
+        self._uploads, self._stager, self._pacer = uploads, stager, pacer
+        self._slots, self._disk, self._scrubber = slots, disk, Scrubber(tiers)
+        self.agreement = Agreement(tiers, votes, options, stager, disk)
+        self.flaws = FlawCheck(tiers, votes.saves)
+        self.error: CheckpointError | None = None  # Of the last save, until the caller takes it.
+        self.standing_error: CheckpointError | None = None  # The same, until a save succeeds.
+        self.last_error: CheckpointError | None = None  # The same, for good.
+
+    def run(self, order: SaveOrder, staged: StagedSave | BaseException) -> bool:
+        """Returns whether it has committed the save."""
+        slot = staged.slot if isinstance(staged, StagedSave) else None
+        mark, committed = order.upload, None
+        try:
+            started = time.thread_time()
+            staged, stall = _await_devices(order.stats, staged)
+            if not (agreed := self._agree(order, staged)):
+                return False
+            mark = self._admit(order, agreed)
+            committed = self._commit(order.stats, agreed, mark)
+            self._follow_up(order.stats, committed, mark)
+            self._pacer.background = time.thread_time() - started + stall
+        except BaseException as error:
+            self._report(order.stats.step, error, bool(committed))
+            if not committed:
+                self._undo(slot, error, was_due=bool(mark) and not order.refused)
+            if isinstance(error, BadNumbers | Drift):
+                self._secure_last_good_step()
+        return bool(committed)
+
+    def run_after(self, step: int, work: Callable[[], None]) -> None:
+        """Does more work on a step in the background. Its error is raised as a save's is."""
+        try:
+            self._votes.guarded(work)
+        except BaseException as error:
+            self.error = self.last_error = self.error or failure(problem(step), error)
+
+    def _agree(self, order: SaveOrder, staged: StagedSave | BaseException) -> AgreedSave | None:
+        """None if there is nothing to commit."""
+        pacer, uploads = self._pacer, self._uploads
+        if self._tiers.persistent:
+            self._tiers.persistent.begin_saving()
+        own = Ballot(
+            uploading=order.beside_upload,
+            knows_of_loss=uploads.is_loss_reported,
+            interval=pacer.proposal(),
+            distrust=self._scrubber.has_met_damage,
+        )
+        history = self._ledger.history.before(order.stats.step, order.force)
+        staged, _, ballots = agreed = self.agreement.reach(order, staged, history, own)
+        self._stager.template = staged.template  # The processes may have joined their stages.
+        pacer.interval = max((b.interval for b in ballots if b.interval), default=pacer.interval)
+        if order.unless_same and not any(ballot.news or ballot.distrust for ballot in ballots):
+            self._stager.cancel()
+            self._tiers.local.discard(staged.slot)
+            return None
+        if not any(ballot.uploading for ballot in ballots):
+            uploads.finish(is_loss_reported=any(ballot.knows_of_loss for ballot in ballots))
+        return agreed
+
+    def _admit(self, order: SaveOrder, agreed: AgreedSave) -> UploadMark:
+        """Checks the numbers, and settles whether the save is to be uploaded."""
+        (staged, manifest, ballots), step = agreed, order.stats.step
+        base, flaws = (
+            self._ledger.history.before(step, order.force).base,
+            [b.flaws for b in ballots],
+        )
+        self.flaws.check(manifest.save.id, staged.template.plan, flaws, base, problem(step))
+        mark = self._ledger.agree(step, order.force, marks := {b.upload for b in ballots})
+        if mark and not any(marks):
+            manifest.save = replace(manifest.save, stand_in=True)
+        return mark
+
+    def _commit(self, stats: SaveStats, agreed: AgreedSave, mark: UploadMark) -> CommittedSave:
+        """Places the copies and commits. On return, every host has recorded the commit."""
+        tiers, group, (staged, manifest, _) = self._tiers, self._votes.saves, agreed
+        template, topology = staged.template, tiers.peers.topology
+        mode, sampling = self._options.check_replicas, staged.snapshot.sampling
+        replicas = ReplicaCheck(tiers.peers, mode, manifest.save, template, sampling)
+        is_first = not self._ledger.history.recorded  # Of its timeline.
+        timeout, text = group.store_timeout if is_first else None, problem(stats.step)
+        with (
+            explaining(replicas, group, text),
+            group.together("placed", text, timeout, _base.phase(stats, "vote"), Via.BOTH),
+        ):
+            with _base.phase(stats, "copy"):
+                replicas.compare()
+                copies, stats.bytes["copy"] = self._protect(agreed)
+            with _base.phase(stats, "manifest"):
+                tiers.record(manifest.timeline, is_first)
+                if is_first and tiers.persistent and group.leads:
+                    tiers.persistent.record(manifest.timeline)
+                manifest.upload = mark
+                staged.slot.write(manifest)
+        with group.together("recorded", text, via=Via.TREE), _base.phase(stats, "record"):
+            staged.slot.commit()
+            self._disk.warn_if_short(template)
+        entry = Entry(manifest.save, True, template.plan.holders)
+        if topology.parity_hosts:
+            entry = _parity.entry(topology, template.plan, manifest)
+        committed = CommittedSave(entry, {"own": staged.own, "copies": copies})
+        self._stager.note_commit(entry.save.id, staged, committed.writers)
+        self._uploads.replicas, self.standing_error = replicas, None
+        self._ledger.commit(entry, mark)
+        return committed
+
+    def _protect(self, agreed: AgreedSave) -> tuple[Filling, int]:
+        """Takes in what this process keeps for its peers, and counts the bytes received."""
+        tiers, (staged, manifest, ballots) = self._tiers, agreed
+        try:
+            if tiers.peers.topology.parity_hosts:
+                return _parity.compute(tiers, staged, manifest, any(b.distrust for b in ballots))
+            return _copies.fetch(tiers, staged, manifest)
+        except OSError as error:
+            raise self._disk.explained(staged.template, error) from None
+
+    def _follow_up(self, stats: SaveStats, committed: CommittedSave, mark: UploadMark) -> None:
+        ledger, uploads = self._ledger, self._uploads
+        stocks = {kind: writer.stock for kind, writer in committed.writers.items()}
+        if mark == "keep" or ledger.history.overflow:
+            uploads.finish()  # Uploads start only at a save, so a milestone waits here.
+        with _base.phase(stats, "prune"):
+            self._slots.prune(ledger.history, stocks)
+            self._scrubber.scrub(committed.entry, committed.writers)
+        uploads.start()
+        self._slots.prepare(ledger.history, stocks, uploads.wait(0))
+
+    def _report(self, step: int, error: BaseException, is_committed: bool) -> None:
+        if not isinstance(error, Refused):
+            after = f"Step {step} is committed, but what follows a commit has failed"
+            self.error = failure(after if is_committed else problem(step), error)
+            self.last_error = self.standing_error = self.error
+            if not self._votes.saves.abandoned:
+                logging.error("%s", self.error)
+            self._votes.stop_unless_shared(error)
+        self._stager.distrust()  # Damage to a shared piece may be the cause.
+        self._stager.compares_all |= isinstance(error, Drift)
+        self._stager.cancel()
+
+    def _undo(self, slot: Slot | None, error: BaseException, was_due: bool) -> None:
+        # A `CheckpointError` is the verdict of a vote. After any other error, this process does not
+        # know whether all had placed their data, and so whether others have recorded a commit.
+        in_doubt = bool(slot and slot.state != "free") and not isinstance(error, CheckpointError)
+        self._ledger.fail(was_due, in_doubt)
+        if slot and not in_doubt:
+            self._tiers.local.discard(slot)
+        if isinstance(error.__cause__, OSError) and not in_doubt:
+            self._slots.give_back_spare_memory()
+
+    def _secure_last_good_step(self) -> None:
+        """The job is likely to end now, and nobody may restart it before its hosts are gone."""
+        if self._tiers.persistent and self._ledger.history.newest is self._ledger.history.base:
+            self._uploads.finish()
+            self._ledger.owe_newest()
+            self._uploads.start()
+
+
+def _await_devices(
+    stats: SaveStats, staged: StagedSave | BaseException
+) -> tuple[StagedSave | BaseException, float]:
+    """Also returns the seconds from the end of the step until the devices had been read."""
+    try:
+        if isinstance(staged, StagedSave):
+            if "device" in stats.seconds:  # The caller has waited for the step.
+                return staged, staged.snapshot.await_transfers()
+            with _base.phase(stats, "device"):
+                staged.snapshot.await_transfers()
+    except Exception as error:
+        return error, 0
+    return staged, 0

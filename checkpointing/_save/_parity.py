@@ -1,0 +1,177 @@
+"""Makes this process's share of its group's parity, from what has changed on the other hosts."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from muster.checkpointing import _base, _model, _reading
+from muster.checkpointing._local import Filling, Manifest
+from muster.checkpointing._model import (
+    ABSENT,
+    Bytes,
+    Description,
+    Entry,
+    Homes,
+    ParityGroup,
+    Piece,
+    SaveInfo,
+    Spans,
+    Stripes,
+)
+from muster.checkpointing._peers import Peers, Reply, Topology
+from muster.checkpointing._pytree import Plan
+from muster.checkpointing._reading import Reader
+from muster.checkpointing._save._scrub import mend
+from muster.checkpointing._save._staging import StagedSave
+from muster.checkpointing._save._tiers import Tiers
+
+_STREAMS = 4
+
+
+class _Geometry:
+    """What serves for every save whose pieces have the same sizes."""
+
+    def __init__(self, plan: Plan, stripes: Stripes, bundle: int) -> None:
+        self.stripes, self.keeper = stripes, stripes.keeper_of(bundle)
+        self.rows, self.recipes = list(stripes.units(bundle)), stripes.recipes(bundle)
+        self.units = [(stripes.cuts[row], size) for row, (_, size) in stripes.units(bundle).items()]
+        self.homes = Homes(plan.layout, {bundle: _model.unit_pieces(self.units)})
+        self._spare: list[tuple[Bytes, Bytes]] = []
+
+    @contextlib.contextmanager
+    def buffers(self) -> Iterator[tuple[Bytes, Bytes]]:
+        size = min(self.homes.size, _model.LARGEST_UNIT)
+        try:
+            pair = self._spare.pop()
+        except IndexError:
+            pair = _model.allocate(size), _model.allocate(size)
+        yield pair
+        self._spare.append(pair)
+
+
+class SpanServer:
+    """Gives the other hosts bytes of one save for their parity, and only bytes that are checked.
+
+    A piece that the save shares with the last one may have been damaged since. Parity that was made
+    from it could never bring it back, so it is first mended from the last save's parity.
+    """
+
+    def __init__(self, tiers: Tiers, staged: StagedSave, last: Entry | None) -> None:
+        self._tiers, self._last = tiers, last
+        self._own, self._earlier = staged.own, staged.earlier
+        self._checked: set[int] = set()
+        self._lock = threading.Lock()
+
+    def answer(self, request: dict[str, Any]) -> Reply:
+        own = self._own
+        homes, spans = own.homes, np.array(request["spans"], np.int64).reshape(-1, 2)
+        starts = homes.starts[request["bundle"]] + spans[:, 0]
+        wanted = Spans(starts, starts + spans[:, 1]).overlaps(homes.offsets, homes.stops)
+        with self._lock:
+            shared = np.flatnonzero(wanted & ~own.stock.fresh).tolist()
+            numbers = [number for number in shared if number not in self._checked]
+            for number, found in zip(numbers, own.take_checksums(numbers), strict=True):
+                if found != own.stock.checksums[number]:
+                    self._mend(own, number)
+                self._checked.add(number)
+        return self._tiers.peers.serve_slots(request)
+
+    def _mend(self, own: Filling, number: int) -> None:
+        assert self._last
+        before = self._earlier["own"].homes
+        old = before.keys[next(key for key, found in own.homes.keys.items() if found == number)]
+        mend(self._tiers.reader(self._last), before, old, own.buffers([number]))
+
+
+def _groups(topology: Topology, plan: Plan, save: SaveInfo) -> dict[int, ParityGroup]:
+    """The group of every bundle, parity included."""
+    if save.private not in plan.groups:
+        groups = _model.members_of(topology.parity_groups, plan.routes, save)
+        plan.groups[save.private] = {b: g for g in groups for m in g for b in m.bundles + m.parity}
+        plan.holders |= {save.parity_bundle(process): [process] for process in range(topology.size)}
+    return plan.groups[save.private]
+
+
+def entry(topology: Topology, plan: Plan, manifest: Manifest) -> Entry:
+    return Entry(manifest.save, True, plan.holders, groups=_groups(topology, plan, manifest.save))
+
+
+def compute(
+    tiers: Tiers, staged: StagedSave, manifest: Manifest, distrust: bool
+) -> tuple[Filling, int]:
+    """Adds the parity to the manifest. Returns its writer, and the bytes received.
+
+    With `distrust`, some process has met damage, so it makes all the parity again.
+    """
+    peers, template, save = tiers.peers, staged.template, manifest.save
+    plan, own = template.plan, save.parity_bundle(peers.topology.index)
+    group = manifest.group = _groups(peers.topology, plan, save)[own]
+    reader = Reader(save, lambda b: peers.sources(plan.routes[b or 0].writers), plan.layout)
+    pieces = {bundle: reader.pieces(bundle) for member in group for bundle in member.bundles}
+    geometry: _Geometry | None = template.parity
+    if not geometry or (geometry.stripes.group, geometry.stripes.pieces) != (group, pieces):
+        geometry = template.parity = _Geometry(plan, Stripes(group, pieces), own)
+
+    filling = staged.writer(tiers.local, "copies", geometry.homes)
+    filling.forget_damaged()
+    streams = ["".join(reader.describe(b)["checksums"] for b in m.bundles).encode() for m in group]
+    old, origins = filling.old, [_model.fingerprint(r, streams) for r in geometry.recipes]
+    filling.stock.origins = origins
+    stale = [
+        unit
+        for unit, origin in zip(geometry.homes.pieces, origins, strict=True)
+        if distrust or origin != old.origins[unit.number] or old.slots[unit.number] == ABSENT
+    ]
+    received = _make(peers, save, plan, geometry, filling, stale, distrust)
+
+    description = Description(
+        checksums=filling.stock.checksums_of(own), cuts=geometry.stripes.cuts, units=geometry.units
+    )
+    if own == group[geometry.keeper].parity[0]:
+        description["covered"] = {b: reader.describe(b) for b in group[geometry.keeper - 1].bundles}
+    manifest.bundles = manifest.bundles | filling.finish({own: description})
+    return filling, received
+
+
+def _make(
+    peers: Peers,
+    save: SaveInfo,
+    plan: Plan,
+    geometry: _Geometry,
+    filling: Filling,
+    stale: list[Piece],
+    distrust: bool,
+) -> int:
+    """A unit that may well be as before is compared first, so that it is not held twice."""
+    old, stripes, received = filling.old, geometry.stripes, list[int]()
+    doubtful = {u.number for u in stale if distrust or old.origins[u.number] is None}
+    doubtful = {number for number in doubtful if old.slots[number] != ABSENT}
+    filling.claim([unit.number for unit in stale if unit.number not in doubtful])
+    claiming = threading.Lock()
+
+    def fetch(bundle: int, spans: Any, buffers: list[memoryview]) -> None:
+        peers[plan.routes[bundle].writers[0]].read_spans(save.id, bundle, spans, buffers)
+        received.append(sum(map(len, buffers)))
+
+    def make(batch: list[Piece]) -> None:
+        terms, place = list[_model.Term](), 0
+        for unit in batch:
+            terms += stripes.terms_of_unit(geometry.keeper, geometry.rows[unit.number], place)
+            place += unit.nbytes
+        with geometry.buffers() as (total, scratch):
+            _reading.combine(stripes, terms, fetch, total[:place], scratch)
+            for unit in batch:
+                value, total = total[: unit.nbytes], total[unit.nbytes :]
+                filling.stock.checksums[unit.number] = _base.checksum(value)
+                if unit.number in doubtful:
+                    if filling.is_unchanged(unit.number, (...,), value):
+                        continue
+                    with claiming:
+                        filling.claim([unit.number])
+                filling.memory(unit.number)[: unit.nbytes] = value.data
+
+    _base.in_parallel(make, list(_reading.batches(stale, _model.LARGEST_UNIT)), _STREAMS)
+    return sum(received)

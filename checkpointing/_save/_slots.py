@@ -1,0 +1,98 @@
+"""How many slots a process holds: it frees them after a commit, and readies the next ones."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from muster.checkpointing import _model, _pytree
+from muster.checkpointing._local import Kind, LocalTier, Reserves
+from muster.checkpointing._model import ABSENT, PATIENCE, History, Spans, Stock
+from muster.checkpointing._pytree import Plan
+from muster.checkpointing._save._disk import Disk
+from muster.checkpointing._save._staging import Stager
+
+
+class SlotBudget:
+    """For the `saving` thread."""
+
+    def __init__(self, local: LocalTier, reserves: Reserves, disk: Disk) -> None:
+        self._local, self._reserves, self._disk = local, reserves, disk
+        self._keep = disk.options.max_to_keep
+        self._saves = 0
+        self._needed_at: list[int] = []  # The last two saves at which an upload took a slot.
+        self._had_upload_slot = False
+
+    def _slots(self, history: History, is_upload_slow: bool) -> int:
+        """One is for the next save, and one more for an upload that outlasts its step's place.
+
+        Between uploads that follow each other closely it stays, since it costs more to make again.
+        """
+        last, before, *_ = [*self._needed_at[::-1], -2 * PATIENCE, -4 * PATIENCE]
+        recurs = max(last - before, self._saves - last) <= PATIENCE
+        return _model.slot_count(
+            self._keep, is_upload_slow or recurs or len(history.held) > self._keep
+        )
+
+    def prune(self, history: History, stocks: Mapping[Kind, Stock]) -> None:
+        self._local.mend()
+        self._disk.lease.mend()
+        self._saves += 1
+        has_upload_slot = len(history.held) > self._keep
+        if has_upload_slot and not self._had_upload_slot:
+            self._needed_at = [*self._needed_at[-1:], self._saves]
+        self._had_upload_slot = has_upload_slot
+        self._local.prune(history.held, self._slots(history, False) - len(history.held))
+        self._reserves.trim({kind: s.homes.spans(s.heat > 0) for kind, s in stocks.items()})
+
+    def prepare(
+        self, history: History, stocks: Mapping[Kind, Stock], has_upload_ended: bool
+    ) -> None:
+        """Readies the next save's slot, and one more if the next commit is to free none."""
+        oldest = history.kept[0]
+        is_slow = not has_upload_ended and oldest in history.uploading and len(history.kept) > 1
+        count = min(1 + is_slow, self._slots(history, is_slow) - len(history.held))
+        wanted = {k: (s.homes.size, s.homes.spans(s.heat == PATIENCE)) for k, s in stocks.items()}
+        self._reserves.prepare(count, wanted)
+
+    def give_back_spare_memory(self) -> None:
+        self._reserves.trim({})
+
+    def prepare_first_save(
+        self, stager: Stager, history: History, treedef: Any, leaves: list[Any]
+    ) -> None:
+        """While the trainer compiles. It is a guess, and the save does whatever it has missed."""
+        local, disk = self._local, self._disk
+        with contextlib.suppress(Exception):
+            structure = _pytree.foreseen_structure(treedef, leaves, disk.topology.size)
+            template = stager.template = stager.template_for(structure)
+            plan, _ = template.plan, template.samples
+            slot, earlier = stager.earlier(history)
+            size = _received_size(plan, len(disk.topology.parity_hosts))
+            wanted: dict[Kind, tuple[int, Spans]] = {
+                "own": (plan.size, plan.homes.spans()),
+                "copies": (size, Spans([0], [size])),
+            }
+            if earlier:
+                own, copies = earlier["own"].carried_to(plan.homes), earlier["copies"]
+                wanted["own"] = plan.size, plan.homes.spans((own.heat > 0) | (own.slots == ABSENT))
+                wanted["copies"] = copies.homes.size, copies.homes.spans(copies.heat > 0)
+            # Nobody knows yet how much of the state is frozen, and so how little later slots need.
+            slots, free = self._keep + 1, len(local.free_slots())
+            if disk.is_ample(slots * (plan.size + size)):
+                count = max(min(free, 1), slots - (len(local.slots) - free))
+            else:
+                count = min(free, 1) if earlier else 1
+            self._reserves.prepare(count, wanted, slot)
+
+
+def _received_size(plan: Plan, parity_hosts: int) -> int:
+    """It takes the other processes' own leaves to be as large as this one's."""
+    if parity_hosts:
+        return plan.size // (parity_hosts - 1)
+    layout = plan.layout
+    return sum(
+        _model.bundle_size(
+            layout.shared_pieces(b) if b < layout.shared else plan.pieces[plan.private_bundle]
+        )
+        for b in plan.incoming
+    )

@@ -1,0 +1,204 @@
+"""The part of a save that holds up the caller: it gets the state into a slot."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from muster.checkpointing import _base, _model, _pytree
+from muster.checkpointing._base import CheckpointManagerOptions, Damage, SaveStats
+from muster.checkpointing._local import Filling, Kind, LocalTier, Slot
+from muster.checkpointing._model import (
+    Blueprint,
+    Encoded,
+    History,
+    Homes,
+    Outline,
+    Stock,
+    UploadMark,
+)
+from muster.checkpointing._peers import Topology
+from muster.checkpointing._pytree import Plan, Rotation, Sample, Sampling, Snapshot, Structure
+from muster.checkpointing._save._pacing import Pacer
+
+
+class Template:
+    """What serves for every save of one structure."""
+
+    def __init__(self, plan: Plan, stage: Outline) -> None:
+        self.plan = plan
+        self.stage = stage  # Of the arrays that only this process has.
+        self.drifted: set[_model.Path] = set()  # The leaves whose replicas it has warned of.
+        self.is_measured = False  # Whether its need has been compared with the disk.
+        self.received: Homes | None = None  # Of the last save's copies or parity.
+        self.parity: Any = None  # What `_parity` keeps from save to save.
+
+    @functools.cached_property
+    def samples(self) -> list[Sample]:
+        return _pytree.samples_of(self.plan)
+
+    @functools.cached_property
+    def sample_of(self) -> dict[Any, Sample]:
+        return {sample.replica: sample for sample in self.samples}
+
+    def is_agreed_for(self, structure: Structure) -> bool:
+        """Whether the other processes would notice no difference from this structure."""
+        same = structure.outline == self.plan.structure.outline
+        return same and structure.stage(part.path for part in self.stage.parts) == self.stage
+
+
+class Passed(NamedTuple):
+    """What the caller passes to `save`."""
+
+    state: Any
+    process_state: Any
+    metadata: Any
+    metrics: Any
+
+
+class SaveOrder(NamedTuple):
+    """What the caller asks of the `saving` thread."""
+
+    stats: SaveStats
+    force: bool
+    upload: UploadMark
+    beside_upload: bool  # This process's part of an upload was running at the snapshot.
+    unless_same: bool = False  # Its step is kept already, and it is needless if nothing is new.
+    refused: bool = False  # The snapshot has failed, and the caller raises that at once.
+
+
+class StagedSave(NamedTuple):
+    """A state that is in a slot, or on its way there from the devices."""
+
+    template: Template
+    snapshot: Snapshot
+    slot: Slot
+    own: Filling
+    earlier: dict[Kind, Stock]  # To share pieces with.
+    process_state: Encoded | None
+    metadata: Encoded | None
+    metrics: Callable[[], str | None]
+
+    def writer(self, local: LocalTier, kind: Kind, homes: Homes) -> Filling:
+        return Filling(local, self.slot, kind, homes, self.earlier.get(kind))
+
+
+class Stager:
+    def __init__(
+        self, local: LocalTier, topology: Topology, options: CheckpointManagerOptions, pacer: Pacer
+    ) -> None:
+        self._local, self._topology, self._options, self._pacer = local, topology, options, pacer
+        self.template: Template | None = None  # It serves until the state's structure changes.
+        self._last: tuple[str, dict[Kind, Stock]] = "", {}  # The id and the stocks of a save.
+        self._doubts = 0  # Of the local tier, when `_last` was read from a manifest.
+        self._rotation = Rotation()
+        self._snapshot: Snapshot | None = None  # Of a save that has not been committed.
+        self.compares_all = False  # Whether saves compare all the replicas, until one passes.
+
+    def note_commit(self, save: str, staged: StagedSave, writers: Mapping[Kind, Filling]) -> None:
+        self._last = save, {kind: writer.stock for kind, writer in writers.items()}
+        self._snapshot, self.compares_all = None, False
+        self._rotation.remember(staged.snapshot.sampling)
+
+    def distrust(self) -> None:
+        """Has the next save check all that it shares with the last."""
+        self._last = "", {}
+
+    def cancel(self) -> None:
+        """On return, no thread of an uncommitted snapshot will write to its slot."""
+        if snapshot := self._snapshot:
+            snapshot.cancel()
+        self._snapshot = None
+
+    def earlier(self, history: History) -> tuple[Slot | None, dict[Kind, Stock]]:
+        """The slot of the save that the next is to share with, and what it has."""
+        local = self._local
+        slots = local.holding(name := history.kept[-1].save.id) if history.kept else []
+        slot = next((slot for slot in slots if slot.family == local.position), None)
+        if not slot or not slot.manifest:
+            return None, {}
+        if self._last[0] != name or self._doubts != local.doubts:
+            self._last, self._doubts = ("", {}), local.doubts
+            try:
+                with _base.parsing("a manifest"):
+                    self._last = name, slot.manifest.stocks(slot.number)
+            except Damage:
+                return None, {}
+        return slot, self._last[1]
+
+    def draw(self, outline: Outline) -> Blueprint:
+        local = self._options.local
+        return _model.draw(outline, self._topology.locations, 1 if local.parity else local.copies)
+
+    def template_for(self, structure: Structure) -> Template:
+        old, index = self.template, self._topology.index
+        if old and old.is_agreed_for(structure):
+            new = Template(Plan(structure, old.plan.blueprint, index), old.stage)
+            new.is_measured = old.is_measured
+        else:
+            plan = Plan(structure, self.draw(structure.outline), index)
+            new = Template(plan, structure.stage([]))
+        new.drifted = old.drifted & structure.positions.keys() if old else new.drifted
+        return new
+
+    def _sampling(self, template: Template, leaves: list[Any], may_upload: bool) -> Sampling:
+        if self._options.check_replicas == "off" or not template.samples:
+            return Sampling([], {})
+        whole = may_upload or self.compares_all
+        return self._rotation.take(template.plan, template.samples, leaves, whole)
+
+    def await_step(self, stats: SaveStats, state: Any) -> None:
+        """A loop that never blocks runs ahead of the devices, and their time is not the save's.
+
+        On an accelerator, only `max_overhead` is worth a wait: it must know the time of a step.
+        """
+        if self._pacer.budget or not _pytree.is_staged():
+            # `stage` reports any error.
+            with _base.phase(stats, "device"), contextlib.suppress(Exception):
+                _pytree.await_step(state, thoroughly=bool(self._pacer.budget))
+
+    @jax.transfer_guard("allow")
+    def stage(
+        self, stats: SaveStats, history: History, passed: Passed, may_upload: bool
+    ) -> StagedSave:
+        state, process_state, metadata, metrics = passed
+        metadata = _model.encode_extra("custom_metadata", metadata, _model.LARGEST_METADATA)
+        metrics = _pytree.take_metrics(metrics, needed=self._topology.index == 0)
+        private = _model.encode_extra("process_state", process_state, _model.LARGEST_PROCESS_STATE)
+        with _base.phase(stats, "snapshot"):
+            leaves, treedef = jax.tree.flatten(state)
+            template = self.template
+            known = template and template.plan.structure
+            warm = known and (known.treedef, known.signature) == (
+                treedef,
+                _pytree.signature(leaves),
+            )
+            if not template or not warm:
+                template = self.template = self.template_for(Structure(state, self._topology.size))
+            plan, bound = template.plan, self._options.local.staging_bytes
+            try:
+                sampling = self._sampling(template, leaves, may_upload)
+                earlier, slot = self._take_slot(history)
+                own = Filling(self._local, slot, "own", plan.homes, earlier.get("own"))
+                snapshot = self._snapshot = Snapshot(plan, leaves, own, sampling, bound)
+                stats.bytes["snapshot"] = snapshot.size
+                snapshot.copy()
+            except (RuntimeError, ValueError, TypeError):
+                for path, value in zip(plan.structure.paths, leaves, strict=True):
+                    _model.check_alive(path, value)
+                raise
+        if (pacer := self._pacer).budget:
+            blocked = stats.seconds["wait"] + stats.seconds["snapshot"]
+            is_typical = warm and not own.allocated
+            pacer.observe(stats.step, blocked, blocked + pacer.background if is_typical else None)
+        return StagedSave(template, snapshot, slot, own, earlier, private, metadata, metrics)
+
+    def _take_slot(self, history: History) -> tuple[dict[Kind, Stock], Slot]:
+        """Also returns what the save can share."""
+        if history.spared is not None:
+            # With nothing to restore, a damaged manifest is the only trace of a commit.
+            spare = max(1, self._options.local.max_to_keep + 1 - len(history.spared))
+            self._local.prune(history.spared, spare, damaged=bool(history.newest))
+        return self.earlier(history)[1], self._local.acquire()
