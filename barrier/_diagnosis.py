@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping
 
 from muster.barrier._errors import State, Whereabouts
-from muster.barrier._presence import Departure, Status
+from muster.barrier._responder import Departure, Status
 from muster.runtime._internal import describe_hosts, describe_processes
 
 _MOST_GROUPS = 8

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 
-from muster.barrier._presence import Status, Waiting
+from muster.barrier._responder import Status, Waiting
 
 enabled = True
 

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from muster.barrier import _divergence, _presence, _roll_call, _threads
+from muster.barrier import _divergence, _responder, _roll_call, _threads
 from muster.barrier._errors import BarrierError
 from muster.barrier._meeting import Channel, Meeting
 from muster.barrier._naming import CallSite, Name, Scope
@@ -36,10 +36,10 @@ class Member:
         self._lock = threading.Lock()
         self._open: dict[Meeting, None] = {}
         self._abandoned: dict[Scope, str] = {}
-        self.presence: _presence.Presence | None = None
+        self.responder: _responder.StatusResponder | None = None
         if coordinator:
             _runtime.publish_id(coordinator, index)
-            self.presence = _presence.Presence(coordinator, index, self._status)
+            self.responder = _responder.StatusResponder(coordinator, index, self._status)
 
     def _channel(self, name: Name, site: CallSite) -> Channel:
         channel = self.channels.get(name)
@@ -135,7 +135,7 @@ class Member:
         if self._abandoned and (reason := self._why_abandoned(meeting)):
             message = f"{meeting.place} was given up, because this process {reason}"
             raise BarrierError(message, name=channel.label, count=meeting.count)
-        if coordinator is None or self.presence is None or len(channel.members) == 1:
+        if coordinator is None or self.responder is None or len(channel.members) == 1:
             return
         native = channel.native if channel.native_count == meeting.count else None
         channel.native = None
@@ -143,7 +143,7 @@ class Member:
         if native and coordinator.barrier(native, patience, channel.service_ids):
             channel.native_proven = True
         else:
-            roll_call = _roll_call.RollCall(coordinator, self.presence, self.index, meeting)
+            roll_call = _roll_call.RollCall(coordinator, self.responder, self.index, meeting)
             roll_call.sign()
             meeting.on_roll = True
             self._fail_if_abandoned(meeting)
@@ -163,15 +163,15 @@ class Member:
         with self._lock:
             return list(self._open)
 
-    def _status(self) -> _presence.Status:
+    def _status(self) -> _responder.Status:
         may_arrive = not _divergence.enabled or _threads.others_may_arrive()
-        return _presence.status(self.open_meetings(), may_arrive)
+        return _responder.status(self.open_meetings(), may_arrive)
 
     def abandon(self, scope: Scope, error: BaseException | None) -> None:
         """Fails every wait in `scope` that involves this process, here and on the others."""
-        self._abandoned.setdefault(scope, _presence.reason(error))
-        if self.presence:
-            self.presence.depart(scope, error)
+        self._abandoned.setdefault(scope, _responder.reason(error))
+        if self.responder:
+            self.responder.depart(scope, error)
         for meeting in self.open_meetings():
             self._fail_if_abandoned(meeting)
 

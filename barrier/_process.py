@@ -61,8 +61,8 @@ def _join_early() -> None:
 def _on_crash(error: BaseException) -> None:
     if _can_join():
         with contextlib.suppress(_runtime.ServiceError):
-            if presence := member().presence:
-                presence.depart((), error)
+            if responder := member().responder:
+                responder.depart((), error)
 
 
 @_runtime.on("exit", "barriers")
@@ -70,16 +70,16 @@ def _on_exit() -> None:
     _exiting.set()
     _starter.join(_EXIT_PATIENCE)
     if not _can_join():
-        if _member and _member.presence:
-            _member.presence.join()
+        if _member and _member.responder:
+            _member.responder.join()
         return
     with contextlib.suppress(_runtime.ServiceError):
         leaving = member()
         # An async wait counts even if its process exits, so give it time to sign the roll.
         _linger(leaving, until_signed=True)
-        if leaving.presence:
-            leaving.presence.depart((), None)
-            leaving.presence.stop()
+        if leaving.responder:
+            leaving.responder.depart((), None)
+            leaving.responder.stop()
         if leaving.open_meetings():
             # Shutting down wakes their threads, which would abort a finalising interpreter.
             jax.distributed.shutdown()

@@ -15,8 +15,8 @@ from msgspec import msgpack
 from muster.barrier import _diagnosis, _divergence, _report, _threads
 from muster.barrier._errors import BarrierError, BarrierTimeout, Whereabouts
 from muster.barrier._meeting import Meeting
-from muster.barrier._presence import Presence, Status, Waiting
 from muster.barrier._report import Failure, Report
+from muster.barrier._responder import Status, StatusResponder, Waiting
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import describe_processes
 
@@ -50,9 +50,13 @@ def _roll(key: str) -> str:
 
 class RollCall:
     def __init__(
-        self, coordinator: _runtime.Coordinator, presence: Presence, index: int, meeting: Meeting
+        self,
+        coordinator: _runtime.Coordinator,
+        responder: StatusResponder,
+        index: int,
+        meeting: Meeting,
     ) -> None:
-        self._coordinator, self._presence = coordinator, presence
+        self._coordinator, self._responder = coordinator, responder
         self._index, self._meeting = index, meeting
         self._members = meeting.channel.members
         self._roll = _roll(meeting.key)
@@ -105,10 +109,10 @@ class RollCall:
         self, missing: list[int], statuses: Mapping[int, Status] | None = None
     ) -> dict[int, Whereabouts]:
         name = self._meeting.channel.name
-        gone = self._presence.departures(name.scope)
+        gone = self._responder.departures(name.scope)
         if statuses is None:
-            statuses = self._presence.ask(set(missing) - gone.keys())
-        hosts = self._presence.hosts() if set(missing) - statuses.keys() - gone.keys() else {}
+            statuses = self._responder.ask(set(missing) - gone.keys())
+        hosts = self._responder.hosts() if set(missing) - statuses.keys() - gone.keys() else {}
         return _diagnosis.locate(name.family(), missing, statuses, gone, hosts)
 
     def _judge(self) -> None:
@@ -145,7 +149,7 @@ class RollCall:
         return verdict
 
     def _fail_if_deserted(self) -> bool:
-        gone = self._presence.departures(self._meeting.channel.name.scope)
+        gone = self._responder.departures(self._meeting.channel.name.scope)
         missing = self._missing() if gone else []
         if not (deserters := [process for process in missing if process in gone]):
             return False
@@ -155,9 +159,9 @@ class RollCall:
 
     def _probe(self) -> dict[int, Whereabouts]:
         missing = self._missing()
-        statuses = self._presence.ask(missing)
+        statuses = self._responder.ask(missing)
         key = self._meeting.key
-        cycle = _divergence.find(key, missing, statuses, self._presence.ask, self._absentees)
+        cycle = _divergence.find(key, missing, statuses, self._responder.ask, self._absentees)
         # Read the roll again: a process may have arrived while it was being asked.
         whereabouts = self._locate(self._missing(), statuses)
         if cycle and cycle.certain:
@@ -169,12 +173,12 @@ class RollCall:
         if silent and self._first_time("silence"):
             # Log at once, since JAX may abort every surviving process before the wait raises.
             present = [member for member in self._members if member not in whereabouts]
-            self._presence.tell(present, self._summary("may have lost a process", whereabouts))
+            self._responder.tell(present, self._summary("may have lost a process", whereabouts))
         return whereabouts
 
     def _fail_cycle(self, cycle: _divergence.Cycle, statuses: Mapping[int, Status]) -> None:
         waits = {wait["key"]: wait for status in statuses.values() for wait in status["waits"]}
-        hosts = self._presence.hosts()
+        hosts = self._responder.hosts()
         cause = "can never pass, because processes at different barriers wait for each other"
         for key, missing in cycle.missing.items():
             places = _diagnosis.locate(waits[key]["family"], missing, statuses, {}, hosts)

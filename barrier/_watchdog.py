@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from muster.runtime import _internal as _runtime
-from muster.runtime._internal import pulse
+from muster.runtime._internal import progress_page
 
 _lock = threading.RLock()
 _blocks: dict[object, tuple[float, bool]] = {}  # The open ones, outermost first.
@@ -17,8 +17,8 @@ def progress(step: int) -> None:
 
     `CheckpointManager.save` calls it for you.
     """
-    pulse.step = step if type(step) is int else _runtime.check_integer("step", step)
-    pulse.progressed = time.monotonic()
+    progress_page.step = step if type(step) is int else _runtime.check_integer("step", step)
+    progress_page.progressed = time.monotonic()
 
 
 @contextlib.contextmanager
@@ -55,9 +55,9 @@ def watchdog(timeout: float, *, exit: bool = True) -> Iterator[None]:
 def _publish() -> None:
     limits = [*reversed(_blocks.values())]
     innermost = limits[0][0] if limits else 0
-    pulse.changed = time.monotonic()
-    pulse.report_after = innermost
-    pulse.end_after = next((max(timeout, innermost) for timeout, ends in limits if ends), 0)
+    progress_page.changed = time.monotonic()
+    progress_page.report_after = innermost
+    progress_page.end_after = next((max(timeout, innermost) for timeout, ends in limits if ends), 0)
 
 
 _runtime.on("forked", "watchdog")(_blocks.clear)

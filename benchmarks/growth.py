@@ -17,7 +17,7 @@ from benchmarks import common
 from benchmarks.common import MIB, ms, timed
 from benchmarks.systems import open_system
 from muster import barrier
-from muster.checkpointing import _model
+from muster.checkpointing import _history, _layout
 from muster.checkpointing._peers import _tree
 from muster.checkpointing._peers._transport import Client, Server
 from muster.checkpointing._session import _survey
@@ -156,13 +156,13 @@ def hosts(_):
     for count, parity in [(128, None), (1024, None), (10_000, None), (10_000, 8)]:
         outline, locations = large_job.outline(count), large_job.locations(count)
         start = time.process_time()
-        blueprint = _model.draw(outline, locations, 1 if parity else 2)
-        _model.Layout(blueprint.table).shared_pieces(0)
+        blueprint = _layout.draw(outline, locations, 1 if parity else 2)
+        _layout.Layout(blueprint.table).shared_pieces(0)
         seconds = [time.process_time() - start]
         inventories = large_job.inventories(blueprint, count, parity, lost={5})
         start = time.process_time()
         digest, _ = _survey.join([(inventory, None) for inventory in inventories])
-        assert _model.catalog_from(digest).latest == 2
+        assert _history.catalog_from(digest).latest == 2
         seconds.append(time.process_time() - start)
         records = large_job.gist(count), digest, blueprint.table
         sizes = [f"{large_job.size_of(record) / 1024:.1f}" for record in records]

@@ -1,6 +1,8 @@
 """All that Muster's other packages may use of `checkpointing`, beyond its public names."""
 
 from muster.checkpointing._base import EVENT, PHASES, Damage
+from muster.checkpointing._history import FOREIGN, Entry
+from muster.checkpointing._layout import SavedLeaf, dotted
 from muster.checkpointing._local import (
     LIVE,
     LocalTier,
@@ -11,7 +13,6 @@ from muster.checkpointing._local import (
     run_size,
     runs_in,
 )
-from muster.checkpointing._model import FOREIGN, Entry, SavedLeaf, dotted
 from muster.checkpointing._offline import (
     Gone,
     Run,
@@ -20,4 +21,4 @@ from muster.checkpointing._offline import (
     to_orbax,
     to_safetensors,
 )
-from muster.checkpointing._persistent import ASIDE, RUN_RECORD, remove_abandoned, remove_remains
+from muster.checkpointing._store import ASIDE, RUN_RECORD, remove_abandoned, remove_remains

@@ -10,8 +10,9 @@ from typing import Any, Self
 from muster import barrier
 from muster.checkpointing import _base, _session
 from muster.checkpointing._base import CheckpointManagerOptions, Restored, SaveStats
-from muster.checkpointing._model import LARGEST_STEP, Leeway
-from muster.checkpointing._persistent import Storage
+from muster.checkpointing._formats import Storage
+from muster.checkpointing._history import LARGEST_STEP
+from muster.checkpointing._layout import MatchOptions
 from muster.checkpointing._pytree import Target
 from muster.checkpointing._save import Passed
 from muster.runtime import _internal as _runtime
@@ -52,7 +53,7 @@ class CheckpointManager:
         options = CheckpointManagerOptions() if options is None else options
         _base.expect_options("options", options, CheckpointManagerOptions)
         _runtime.hold_spare_at(Point.MANAGER)
-        with _runtime.holding("pauses"):
+        with _runtime.watchdog_paused():
             self._session = _session.open_session(
                 local_directory, persistent_directory, options, self._verify_on_open, self._run
             )
@@ -135,8 +136,8 @@ class CheckpointManager:
         """
         self._session.check_open()
         step = None if step is None else self._step(step)
-        leeway = Leeway(bool(partial), rename, bool(cast), bool(keep_missing))
-        wanted = Target(target, leeway, bool(donate))
+        matching = MatchOptions(bool(partial), rename, bool(cast), bool(keep_missing))
+        wanted = Target(target, matching, bool(donate))
         with _runtime.restoring() as note_step:
             if restored := _session.restore(*self._parts, wanted, step):
                 note_step(restored.step)
@@ -149,7 +150,7 @@ class CheckpointManager:
             CheckpointError: There is no such step, or the store cannot be reached.
         """
         step = self._step(step)
-        with _runtime.holding("pauses"):
+        with _runtime.watchdog_paused():
             _session.delete(*self._parts, step)
 
     def best_step(self) -> int | None:
@@ -188,7 +189,7 @@ class CheckpointManager:
         """Waits for the save and the upload in flight, and then does `check_for_errors`."""
         self._session.check_process()
         self._saver.wait()
-        with _runtime.holding("pauses"):
+        with _runtime.watchdog_paused():
             self._saver.uploads.wait()
         self.check_for_errors()
 

@@ -25,8 +25,8 @@ from orbax.checkpoint.experimental.emergency.checkpoint_manager import (
     PersistentCheckpointOptions,
 )
 
-from muster.checkpointing import _base, _manager, _model
-from muster.checkpointing._persistent import Storage
+from muster.checkpointing import _base, _history, _layout, _manager
+from muster.checkpointing._formats import Storage
 
 __all__ = [
     "CheckpointManager",
@@ -170,7 +170,7 @@ class CheckpointManager:
 
     def best_step(self) -> int | None:
         """By the persistent policy's `BestN`. Without one it is the latest step, as in Orbax."""
-        is_ranked = _model.ranking(self._options.persistent) is not None
+        is_ranked = _history.ranking(self._options.persistent) is not None
         return self._manager.best_step() if is_ranked else self.latest_step()
 
     def delete(self, step: int) -> None:
@@ -316,5 +316,5 @@ def _state_of(args: Any) -> tuple[Any, Storage]:
     for keys, settings in jax.tree_util.tree_flatten_with_path(args.save_args)[0]:
         _refuse("SaveArgs", dtype=settings.dtype, shard_axes=settings.shard_axes or None)
         if settings.chunk_byte_size:
-            chunk_bytes[_model.dotted(_model.path_of(keys))] = settings.chunk_byte_size
+            chunk_bytes[_layout.dotted(_layout.path_of(keys))] = settings.chunk_byte_size
     return args.item, Storage(chunk_bytes, getattr(args, "ocdbt_target_data_file_size", None))

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 
 _MODULE = "_muster_bootstrap"  # The name under which `runtime/_spare.py` finds this module.
 _IMPORTS = 1  # `Point.IMPORTS`, which cannot be imported without JAX.
-_PAGE = 4096  # The size of the pulse. The variables that come with the release follow it.
+_PAGE = 4096  # The size of the progress page. The variables that come with the release follow it.
 
 # A spare may import these early, since that cannot disturb the running job.
 _LIBRARIES = sys.stdlib_module_names | {
@@ -33,7 +33,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 
 
 class LauncherLink:
-    """A process's link to its launcher: two pipes, and a file that holds its pulse."""
+    """A process's link to its launcher: two pipes, and a file that holds its progress page."""
 
     def __init__(
         self, index: int, reports: int, gate: int, page: int, held_at: int, has_timeouts: int

@@ -15,7 +15,7 @@ from muster.runtime._internal import (
     LOOPBACK,
     NO_STEP,
     Point,
-    Pulse,
+    ProgressPage,
     describe_error,
     join_address,
     reserve_port,
@@ -104,7 +104,7 @@ class ProcessKeeper:
         self._watcher: threading.Thread | None = None
         self._ports = [contextlib.ExitStack()]  # The running attempt's, and the next one's.
         self._stage: dict[str, float] = {}
-        self._pulses: list[Pulse] = []
+        self._pulses: list[ProgressPage] = []
         self._ending = False
         self.state: KeeperState = "ready"
         self.port = self._reserve_port()
@@ -155,7 +155,7 @@ class ProcessKeeper:
                 self._drop_spare()
                 self._say("the spare job has ended. This host starts afresh.")
             self._job, self._spare = self._spare or self._new_job(None, place), None
-            self._pulses = self._job.pulses
+            self._pulses = self._job.progress_pages
             arguments = (self._job, place, -1 if reached is None else reached, last)
             watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
             watcher.start()
@@ -189,14 +189,16 @@ class ProcessKeeper:
         self._changed()
 
     def marks(self) -> Marks:
-        pulses, offset = self._pulses, time.time() - time.monotonic()
+        progress_pages, offset = self._pulses, time.time() - time.monotonic()
 
         def when(field: str) -> float | None:
-            times = [getattr(pulse, field) for pulse in pulses]
+            times = [getattr(progress_page, field) for progress_page in progress_pages]
             return max(times) + offset if times and all(times) else None
 
         def least(field: str) -> int | None:
-            step = min((getattr(pulse, field) for pulse in pulses), default=NO_STEP)
+            step = min(
+                (getattr(progress_page, field) for progress_page in progress_pages), default=NO_STEP
+            )
             return None if step == NO_STEP else step
 
         return Marks(

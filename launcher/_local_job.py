@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple, Self
 
 from muster.launcher import _bootstrap
 from muster.runtime import _internal as _runtime
-from muster.runtime._internal import HANG_STATUS, LOOPBACK, Point, Pulse, printable
+from muster.runtime._internal import HANG_STATUS, LOOPBACK, Point, ProgressPage, printable
 
 _AFTERSHOCKS = 0.03  # Seconds in which one death brings down the others, in any order.
 _LAST_WORDS = 1.0  # Seconds that a process which raised gets for its exit handlers.
@@ -126,7 +126,7 @@ class LocalJob:
         A `whole` job picks its own coordinator's port. Any other gets its `place` here, or if that
         is not known yet, from `release`.
         """
-        self.pulses: list[Pulse] = []
+        self.progress_pages: list[ProgressPage] = []
         self._pages: list[int] = []
         self._place, self._timeouts = place, timeouts
         self._children: list[subprocess.Popen[str]] = []
@@ -179,12 +179,12 @@ class LocalJob:
 
     def _new_pulse(self) -> int:
         self._pages.append(page := _runtime.new_page())
-        self.pulses.append(Pulse.of(page))
+        self.progress_pages.append(ProgressPage.of(page))
         return page
 
     def _start_clock(self) -> None:
-        for pulse in self.pulses:
-            pulse.hang_timeout, pulse.start_timeout = self._timeouts
+        for progress_page in self.progress_pages:
+            progress_page.hang_timeout, progress_page.start_timeout = self._timeouts
         if self._timeouts.start:
             _start(self._end_unless_started)
 
@@ -192,8 +192,8 @@ class LocalJob:
         """A process that hangs before it has imported Muster has no monitor to end it."""
         limit = self._timeouts.start
         if not self.loses_a_process(min(limit + _FOR_MONITORS, threading.TIMEOUT_MAX)):
-            for index, pulse in enumerate(self.pulses):
-                if not pulse.progressed:
+            for index, progress_page in enumerate(self.progress_pages):
+                if not progress_page.progressed:
                     process = self._first + index
                     text = f"no progress within the first {limit:g} s, in process {process}"
                     self._note(0, "cause", ["hang", process, text, limit + _FOR_MONITORS])
@@ -303,7 +303,11 @@ class LocalJob:
                 child.wait(_LAST_WORDS)
             # A last upload gets its time, unless the loss of a process has doomed it.
             doomed = any((other.returncode or 0) < 0 for other in self._children)
-            if child.returncode is not None or not any(p.rescues for p in self.pulses) or doomed:
+            if (
+                child.returncode is not None
+                or not any(p.last_uploads for p in self.progress_pages)
+                or doomed
+            ):
                 break
         return _explain(failures, self._news["cause"].get(0), noticed)
 
@@ -324,7 +328,7 @@ class LocalJob:
     def close(self) -> None:
         """Kills whatever still runs, and delivers the last output."""
         self._cleanup.close()
-        self.pulses = []  # Each holds a descriptor.
+        self.progress_pages = []  # Each holds a descriptor.
 
     def __enter__(self) -> Self:
         return self

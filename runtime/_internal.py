@@ -36,18 +36,19 @@ from muster.runtime._monitor import (
     NO_STEP,
     PAGE,
     Clock,
-    Pulse,
+    ProgressPage,
     describe_stack,
     new_page,
 )
 from muster.runtime._monitored import (
-    hold,
-    holding,
+    keep_alive,
+    kept_alive,
     note_error,
-    pulse,
+    progress_page,
     restoring,
     start_monitor,
     start_monitor_for_launcher,
+    watchdog_paused,
 )
 from muster.runtime._placement import is_key
 from muster.runtime._rendezvous import LOOPBACK, route_to

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import pathlib
@@ -41,11 +42,11 @@ _BLOCKED = signal.valid_signals() - {signal.SIGTSTP}  # Launchers signal whole p
 
 _launcher = _spare.launcher()
 _page = _launcher.page if _launcher else _monitor.new_page()
-pulse = _monitor.Pulse.of(_page)
+progress_page = _monitor.ProgressPage.of(_page)
 _lock = threading.RLock()
 _link: "_Link | None" = None
 _parents_service: _jax.Coordinator | None = None
-_holds: dict[str, set[object]] = {"pauses": set(), "rescues": set()}
+_holds: dict[str, set[object]] = {"pauses": set(), "last_uploads": set()}
 
 
 class _Link:
@@ -84,13 +85,13 @@ class _Link:
         news = select.poll()
         news.register(self._socket, select.POLLIN)
         while True:
-            pulse.awake = time.monotonic()
+            progress_page.awake = time.monotonic()
             if news.poll(_POLL * 1000) and not self._socket.recv(4096):
                 return
-            if pulse.exit_status:
-                _lifecycle.exit_now(pulse.exit_status)
+            if progress_page.exit_status:
+                _lifecycle.exit_now(progress_page.exit_status)
             # A job that lacks a process cannot agree on a step to stop at.
-            _lifecycle.let_sigterm_end(bool(pulse.incomplete))
+            _lifecycle.let_sigterm_end(bool(progress_page.incomplete))
             if _lock.acquire(blocking=False):
                 try:
                     self.follow_job(0)
@@ -116,12 +117,12 @@ class _Link:
             direct = ""  # A Kubernetes Service or a NAT forwards only the coordinator's own port.
             with contextlib.suppress(OSError):
                 direct = "" if _rendezvous.is_own(address) else _rendezvous.route_to(address)
-            token, address, pulse.port = secrets.token_hex(16), "127.0.0.1", 0
+            token, address, progress_page.port = secrets.token_hex(16), "127.0.0.1", 0
             self._send("host", size=service.size, token=token, bind=self.bind)
             deadline = time.monotonic() + 60
-            while not pulse.port and time.monotonic() < deadline:
+            while not progress_page.port and time.monotonic() < deadline:
                 time.sleep(0.002)
-            hub = {"port": pulse.port, "token": token, "host": socket.gethostname()}
+            hub = {"port": progress_page.port, "token": token, "host": socket.gethostname()}
             service.set(_KEY, json.dumps(hub | {"direct": direct}).encode())
         elif found := service.get(_KEY, patience):
             hub = json.loads(found)
@@ -207,39 +208,45 @@ def note_error(error: BaseException) -> None:
         _link.note_error(error, uncaught=False)
 
 
-def hold(kind: str, holder: object, held: bool) -> None:
-    """Keeps the monitor from ending this process. See `Pulse` for the two kinds."""
+def _hold(kind: str, holder: object, held: bool) -> None:
     (_holds[kind].add if held else _holds[kind].discard)(holder)
     # No lock, since a finaliser may call this at any point. The last thread to write is right.
-    while getattr(pulse, kind) != len(_holds[kind]):
-        setattr(pulse, kind, len(_holds[kind]))
+    while getattr(progress_page, kind) != len(_holds[kind]):
+        setattr(progress_page, kind, len(_holds[kind]))
 
 
 @contextlib.contextmanager
-def holding(kind: str) -> Iterator[None]:
+def _holding(kind: str) -> Iterator[None]:
     holder = object()
     try:
-        hold(kind, holder, True)
+        _hold(kind, holder, True)
         yield
     finally:
-        hold(kind, holder, False)
+        _hold(kind, holder, False)
+
+
+# Around a call of Muster's that has a timeout of its own, and so is no hang.
+watchdog_paused = functools.partial(_holding, "pauses")
+# Around a last upload. Neither the monitor nor a launcher ends the process if another one fails.
+kept_alive = functools.partial(_holding, "last_uploads")
+keep_alive = functools.partial(_hold, "last_uploads")  # The same, for a holder that has no block.
 
 
 @contextlib.contextmanager
 def restoring() -> Iterator[Callable[[int], None]]:
     """Times the restore that starts an attempt, for `muster status`. Pass the step to the value."""
-    first = not pulse.progressed
+    first = not progress_page.progressed
 
     def note_step(step: int) -> None:
         if first:
-            pulse.step = pulse.restored_step = step
+            progress_page.step = progress_page.restored_step = step
 
     if first:
-        pulse.restoring = pulse.restoring or time.monotonic()
-    with holding("pauses"):
+        progress_page.restoring = progress_page.restoring or time.monotonic()
+    with watchdog_paused():
         yield note_step
     if first:
-        pulse.restored = time.monotonic()
+        progress_page.restored = time.monotonic()
 
 
 @_lifecycle.on("exit", "monitor")
@@ -254,6 +261,6 @@ def _in_child() -> None:
     global _launcher, _link, _lock, _page, _parents_service
     _launcher, _link, _lock, _page = None, None, threading.RLock(), _monitor.new_page()
     _parents_service = _jax.coordinator()
-    pulse.move_to(_page)
+    progress_page.move_to(_page)
     for holders in _holds.values():
         holders.clear()

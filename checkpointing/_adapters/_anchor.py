@@ -18,8 +18,8 @@ from typing import Any, Literal
 import jax
 import msgspec
 
-from muster.checkpointing import _model
-from muster.checkpointing._persistent import STEP_METADATA
+from muster.checkpointing import _history
+from muster.checkpointing._formats import STEP_METADATA
 
 NO_STEP = -1
 MARKER = "muster-anchor"
@@ -102,7 +102,7 @@ class Tracker:
     def __init__(self, orbax: Any, place: str) -> None:
         self._orbax, self._place, self._reads = orbax, place, jax.process_index() == 0
         self._path = orbax.directory / MARKER
-        self._token, self._site = _model.new_id(), Site.of(place) if self._reads else None
+        self._token, self._site = _history.new_id(), Site.of(place) if self._reads else None
         self._candidates: dict[int, int | None] = {}
         self._is_settled = False
         self._marker: _Marker | None = None  # What the directory has.

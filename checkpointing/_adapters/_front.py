@@ -9,8 +9,9 @@ from typing import Any
 from muster import barrier
 from muster.checkpointing import _reading, _session
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
+from muster.checkpointing._history import Entry, History
+from muster.checkpointing._layout import MatchOptions, Path
 from muster.checkpointing._manager import AdapterManager
-from muster.checkpointing._model import Entry, History, Leeway, Path
 from muster.checkpointing._pytree import Assembly, Contents, Target
 from muster.runtime import _internal as _runtime
 
@@ -65,7 +66,7 @@ class FrontManager(AdapterManager):
 
     def delete_after(self, step: int) -> None:
         """Deletes all later steps, whole or not, and goes on from `step`, which may be -1."""
-        with _runtime.holding("pauses"):
+        with _runtime.watchdog_paused():
             _session.delete_after(*self._parts, step)
 
     def abandon(self, error: BaseException) -> None:
@@ -154,5 +155,5 @@ class FrontManager(AdapterManager):
         reader = self._session.tiers.reader(entry)
         process = group.index if group.size == size else 0, size
         contents = _reading.SaveContents(reader, _reading.summarise_private(reader), process)
-        target = Target(targets, Leeway(partial=True, cast=True))
+        target = Target(targets, MatchOptions(partial=True, cast=True))
         return Assembly(contents, target, in_stages=True).read(process)

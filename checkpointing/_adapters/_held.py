@@ -20,7 +20,7 @@ from muster.checkpointing._adapters import _orbax
 from muster.checkpointing._adapters._anchor import Anchor
 from muster.checkpointing._adapters._outline import Outline
 from muster.checkpointing._base import Restored
-from muster.checkpointing._persistent import STEP_METADATA
+from muster.checkpointing._formats import STEP_METADATA
 from muster.runtime._internal import describe_size
 
 LARGEST_FILES = 8 << 20  # For each process. As base64 they still fit into `process_state`.

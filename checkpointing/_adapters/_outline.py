@@ -8,9 +8,9 @@ import jax
 import msgspec
 import numpy as np
 
-from muster.checkpointing import _model
+from muster.checkpointing import _layout
 from muster.checkpointing._adapters import _orbax
-from muster.checkpointing._model import Path
+from muster.checkpointing._layout import Path
 
 _VALUES = {kind.__name__: kind for kind in (bool, int, float, str)}
 _EMPTIES = {kind.__name__: kind for kind in (dict, list, tuple, type(None))}
@@ -26,7 +26,7 @@ class Leaf(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def name(self) -> str:
-        return _model.dotted(self.path)
+        return _layout.dotted(self.path)
 
     @property
     def is_value(self) -> bool:
@@ -34,7 +34,7 @@ class Leaf(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
-        return np.dtype(_VALUES[self.kind]) if self.is_value else _model.dtype_from(self.dtype)
+        return np.dtype(_VALUES[self.kind]) if self.is_value else _layout.dtype_from(self.dtype)
 
     def target(self, sharding: Any = None) -> Any:
         """What makes a restore give this leaf as it was saved, or with another sharding."""
@@ -58,21 +58,21 @@ class Outline(msgspec.Struct):
         """Raises `TypeError` for a leaf that only a handler of the user's could store."""
         outline, numbers = cls([], [], []), dict[Any, int]()
         for keys, node in jax.tree_util.tree_flatten_with_path(trees, _orbax.is_empty_node)[0]:
-            path = _model.path_of(keys)
+            path = _layout.path_of(keys)
             if _orbax.is_empty_node(node):
                 kind = "dict" if isinstance(node, Mapping) else type(node).__name__
                 outline.empties.append((path, kind if kind in _EMPTIES else "NoneType"))
             elif type(node) in _VALUES.values():
                 outline.leaves.append(Leaf(path, type(node).__name__))  # type: ignore[arg-type]
             elif isinstance(node, jax.Array | np.ndarray | np.generic):
-                spec: Any = _model.spec_of(path, node)
+                spec: Any = _layout.spec_of(path, node)
                 number = None
                 if isinstance(node, jax.Array):
                     number = numbers.setdefault(node.sharding, len(numbers))
                 leaf = Leaf(path, spec.kind, spec.dtype, spec.shape, spec.key_impl, number)
                 outline.leaves.append(leaf)
             else:
-                raise TypeError(f"{_model.label(path)} is a {type(node).__name__}")
+                raise TypeError(f"{_layout.label(path)} is a {type(node).__name__}")
         records = map(_orbax.from_jax_sharding, numbers)
         outline.shardings = [record and record.to_serialized_string() for record in records]
         return outline
@@ -96,13 +96,13 @@ class Outline(msgspec.Struct):
         """The item as dicts and lists, which is how Orbax restores it without a target."""
         nodes = [(leaf.path, value_of(leaf)) for leaf in self.leaves_of(item).values()]
         nodes += [(path, _EMPTIES[kind]()) for path, kind in self.empties if path[0] == item]
-        return _model.plain_tree(nodes, []).get(item, {})
+        return _layout.plain_tree(nodes, []).get(item, {})
 
 
 def named_leaves(item: str, tree: Any) -> dict[str, Any]:
     """The leaves of an item's tree, in order, under the names that the outline gives them."""
     pairs, _ = jax.tree_util.tree_flatten_with_path({item: tree})
-    return {_model.dotted(_model.path_of(keys)): leaf for keys, leaf in pairs}
+    return {_layout.dotted(_layout.path_of(keys)): leaf for keys, leaf in pairs}
 
 
 class Outliner:

@@ -24,7 +24,7 @@ from muster.checkpointing._adapters._anchor import Tracker
 from muster.checkpointing._adapters._held import Held
 from muster.checkpointing._adapters._steps import HeldSteps
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions
-from muster.checkpointing._model import Entry
+from muster.checkpointing._history import Entry
 from muster.runtime import _internal as _runtime
 
 # Both in seconds.
@@ -141,7 +141,7 @@ class Rescue:
             return []
         return [s[0] for s in saves if all(list(s) in b.get("saves", ()) for b in ballots)]
 
-    @_runtime.holding("rescues")
+    @_runtime.kept_alive()
     def _store(self, held: Held, entry: Entry) -> None:
         self._attempts, started = self._attempts + 1, time.time()
         orbax, problem = self._orbax, f"Cannot make step {held.step} persistent after a SIGTERM"

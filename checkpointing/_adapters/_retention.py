@@ -10,7 +10,7 @@ from orbax.checkpoint import checkpoint_managers as policies
 from orbax.checkpoint.checkpoint_manager import CheckpointInfo
 
 from muster.barrier import _internal as _barrier
-from muster.checkpointing import _model, _persistent
+from muster.checkpointing import _base, _history, _store
 from muster.checkpointing._adapters._held import Held
 from muster.checkpointing._base import CheckpointError
 
@@ -32,7 +32,7 @@ def keeping(orbax: Any, step: int) -> Iterator[None]:
     if jax.process_index() == 0 and (trash := orbax._options.todelete_subdir):
         old = orbax._get_write_step_directory(step, orbax.directory / trash)
         if old.exists():  # Orbax raises if it moves a step to the trash that is there already.
-            old.rename(old.with_name(f"{old.name}.{_model.new_id()}"))
+            old.rename(old.with_name(f"{old.name}.{_history.new_id()}"))
     own = orbax._preservation_policy
     orbax._preservation_policy = policies.AnyPreservationPolicy([own, policies.CustomSteps([step])])
     try:
@@ -41,14 +41,12 @@ def keeping(orbax: Any, step: int) -> Iterator[None]:
         orbax._preservation_policy = own
 
 
-def abandon_after(orbax: Any, store: _persistent.Store, base: int) -> list[int]:
+def abandon_after(orbax: Any, store: _base.Store, base: int) -> list[int]:
     """Collective. Sets the later steps aside, the newest last, and returns them."""
     steps, cause = sorted(int(i.step) for i in orbax._checkpoints if i.step > base), None
     try:
         for step in steps if jax.process_index() == 0 else []:
-            _persistent.set_aside(
-                store, orbax._get_write_step_directory(step, orbax.directory).name
-            )
+            _store.set_aside(store, orbax._get_write_step_directory(step, orbax.directory).name)
     except CheckpointError as error:
         cause = str(error)
     for _, text in _barrier.vote(cause, "muster.checkpointing rollback", store.timeout):

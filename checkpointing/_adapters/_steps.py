@@ -14,7 +14,7 @@ from absl import logging
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from muster.barrier import _internal as _barrier
-from muster.checkpointing import _base, _model
+from muster.checkpointing import _base, _layout
 from muster.checkpointing._adapters import _held
 from muster.checkpointing._adapters._anchor import Anchor
 from muster.checkpointing._adapters._front import FrontManager
@@ -22,7 +22,7 @@ from muster.checkpointing._adapters._held import Header, Held, Offer, Share, Unf
 from muster.checkpointing._adapters._outline import Leaf, Outliner
 from muster.checkpointing._adapters._wishes import WishedTree
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
-from muster.checkpointing._model import Entry
+from muster.checkpointing._history import Entry
 from muster.checkpointing._pytree import Contents
 from muster.runtime._internal import describe_error, printable
 
@@ -183,7 +183,7 @@ class HeldSteps:
                 logging.warning(
                     "Each process has its own value of %s, but Orbax stores only that of process "
                     "0. To keep them all, use a sharded jax.Array. This is not logged again.",
-                    _model.some_names(paths),
+                    _layout.some_names(paths),
                 )
 
     def check(self, step: int, offered: Callable[[], Offer], anchor: Anchor) -> None:

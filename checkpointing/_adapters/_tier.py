@@ -17,7 +17,7 @@ from absl import logging
 from etils import epath
 
 from muster import barrier
-from muster.checkpointing import _base, _local, _model, _persistent
+from muster.checkpointing import _base, _formats, _history, _local, _store
 from muster.checkpointing._adapters import _anchor, _retention
 from muster.checkpointing._adapters._anchor import NO_STEP, Tracker
 from muster.checkpointing._adapters._held import Held, Offer
@@ -101,7 +101,7 @@ class RamTier:
             return _warn("Muster keeps no step in RAM, since active_processes leaves some out.")
         self._orbax, self._persist = orbax, persist
         self._tracker = Tracker(orbax, self._place)
-        self._store = _persistent.Store(self._place, self._options.persistent.timeout)
+        self._store = _base.Store(self._place, self._options.persistent.timeout)
         if not isinstance(orbax._checkpointer, ocp.AsyncCheckpointer):
             self._options = dataclasses.replace(self._options, enable_async_checkpointing=False)
         was_fatal = (
@@ -119,12 +119,12 @@ class RamTier:
         self._rescue = Rescue(orbax, ram, self._tracker, self._options, replay, self._lacking)
         self._ram, _open[self._local, self._place] = ram, self
 
-    def _open_latest(self) -> _persistent.ForeignStep:
+    def _open_latest(self) -> _formats.ForeignStep:
         if (step := self._latest) == NO_STEP:
             raise CheckpointError
         name = self._orbax._get_write_step_directory(step, self._orbax.directory).name
-        save = _model.SaveInfo("", _model.FOREIGN, step)
-        return _persistent.ForeignStep(self._store, name, save, item_name=None)
+        save = _history.SaveInfo("", _history.FOREIGN, step)
+        return _formats.ForeignStep(self._store, name, save, item_name=None)
 
     def _counts(self, ram: HeldSteps, run: str) -> bool:
         """Whether to go on from what earlier jobs have left in RAM. Process 0 decides."""
@@ -299,13 +299,13 @@ class RamTier:
     def _roll_back(self) -> None:
         """Orbax would skip every step up to its latest, and a restart would go on from there."""
         assert self._loaded is not None
-        with self._without_rescue(), _runtime.holding("pauses"):
+        with self._without_rescue(), _runtime.watchdog_paused():
             self._wait_for_orbax()
             steps = _retention.abandon_after(self._orbax, self._store, self._loaded)
         self._unasked = None if self._unasked in steps else self._unasked
         _warn(
             "This run goes on from step %d, so the steps %s have been moved to %s.",
-            *(self._loaded, steps, self._store.url(_persistent.ASIDE)),
+            *(self._loaded, steps, self._store.url(_store.ASIDE)),
         )
 
     def route(self, ask_policy: Callable[[], bool]) -> bool:
@@ -371,7 +371,7 @@ class RamTier:
         """Writes the steps that Orbax did not finish. A save would free their slots."""
         if not self._owed:
             return
-        with self._without_rescue(), _runtime.holding("pauses"):
+        with self._without_rescue(), _runtime.watchdog_paused():
             for held in [held for held in self.steps.values() if held.step in self._owed]:
                 try:
                     found = ram.trees_for_orbax(held, list(held.items))
@@ -391,7 +391,7 @@ class RamTier:
             logging.error("The newest step may be in RAM only: %s", describe_error(error))
 
     def _store_newest(self, ram: HeldSteps) -> None:
-        with self._without_rescue(), _runtime.holding("pauses"), _runtime.holding("rescues"):
+        with self._without_rescue(), _runtime.watchdog_paused(), _runtime.kept_alive():
             self._wait_for_orbax()
             self._catch_up(ram)
             if steps := self.steps:

@@ -1,6 +1,6 @@
-"""What every floor needs: errors, options, checksummed records, statistics and threads.
+"""What every floor needs: errors, options, records, statistics, threads and a store's files.
 
-It touches no state, no checkpoint and no other process.
+It knows nothing of states, checkpoints or other processes.
 """
 
 from muster.checkpointing._base._errors import (
@@ -13,6 +13,8 @@ from muster.checkpointing._base._errors import (
     Silent,
     Unreachable,
 )
+from muster.checkpointing._base._files import ABSENT, Store, store_root
+from muster.checkpointing._base._gcs import BucketLayout
 from muster.checkpointing._base._options import (
     CheckpointManagerOptions,
     LocalCheckpointOptions,
@@ -20,6 +22,7 @@ from muster.checkpointing._base._options import (
     comparable_options,
     expect_options,
 )
+from muster.checkpointing._base._packing import Packed, numbered, pack, unpack
 from muster.checkpointing._base._parallel import (
     copying_threads,
     in_parallel,

@@ -12,8 +12,8 @@ import weakref
 import msgspec
 
 from muster.checkpointing._base import CheckpointError
+from muster.checkpointing._history import Timeline
 from muster.checkpointing._local import _files
-from muster.checkpointing._model import Timeline
 from muster.runtime import _internal as _runtime
 
 LIVE = "muster-live"

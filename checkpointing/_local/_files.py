@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import NOTHING, Homes, Spans
+from muster.checkpointing._layout import NOTHING, PieceOffsets, Spans
 
 _TRIES = 8
 _POPULATE_READ = 22  # For `madvise`, from Linux 5.14.
@@ -223,7 +223,7 @@ class DataFile:
             address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory)) + start
             _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(stop - start), advice)
 
-    def views(self, homes: Homes) -> list[Any]:
+    def views(self, homes: PieceOffsets) -> list[Any]:
         """An array at the home of each piece. They are reused."""
         if self._views[0] is not homes:
             places = zip(homes.pieces, homes.offsets.tolist(), strict=True)

@@ -9,20 +9,18 @@ from typing import Any, Literal
 import msgspec
 
 from muster.checkpointing import _base
-from muster.checkpointing._model import (
+from muster.checkpointing._history import SaveInfo, Timeline, UploadMark
+from muster.checkpointing._layout import (
     Description,
     Encoded,
     Header,
-    Homes,
     Layout,
     ParityGroup,
-    Run,
-    SaveInfo,
+    PieceMap,
+    PieceOffsets,
+    Segment,
     Size,
     Spans,
-    Stock,
-    Timeline,
-    UploadMark,
 )
 
 Kind = Literal["own", "copies"]
@@ -37,25 +35,25 @@ class Extent(msgspec.Struct, omit_defaults=True):
     offset: Size
     size: Size
     description: Description
-    elsewhere: list[Run] = []
+    elsewhere: list[Segment] = []
 
     def __post_init__(self) -> None:
         edges = [edge for start, size, *_ in self.elsewhere for edge in (start, start + size)]
         if edges and [*edges, self.size] != sorted([*edges, self.size]):
             raise ValueError("its runs overlap, or reach outside the bundle")
 
-    def runs(self, slot: int, start: int, stop: int) -> Iterator[Run]:
+    def runs(self, slot: int, start: int, stop: int) -> Iterator[Segment]:
         """Where some bytes of the bundle lie, in order. `slot` is the manifest's own."""
         away = self.elsewhere
         number = bisect.bisect_right(away, start, key=lambda run: run.start + run.size)
         while start < stop:
-            run = away[number] if number < len(away) else Run(stop, 0, slot, 0)
+            run = away[number] if number < len(away) else Segment(stop, 0, slot, 0)
             if start < run.start:
-                run = Run(start, run.start - start, slot, self.offset + start)
+                run = Segment(start, run.start - start, slot, self.offset + start)
             else:
                 number += 1
             end = min(stop, run.start + run.size)
-            yield Run(start, end - start, run.slot, run.offset + start - run.start)
+            yield Segment(start, end - start, run.slot, run.offset + start - run.start)
             start = end
 
 
@@ -89,15 +87,15 @@ class Manifest(msgspec.Struct, dict=True):
                 ranges[run.slot, extent.file].append((run.offset, run.offset + run.size))
         return {file: Spans(*zip(*found, strict=True)) for file, found in ranges.items()}
 
-    def stocks(self, slot: int) -> dict[Kind, Stock]:
+    def piece_maps(self, slot: int) -> dict[Kind, PieceMap]:
         """What a later save could share with this one."""
         layout, found = Layout(self.header.table), {}
         for kind in KINDS:
             extents = {b: extent for b, extent in self.bundles.items() if extent.file == kind}
             pieces = {b: layout.pieces(b, extent.description) for b, extent in extents.items()}
-            stock = found[kind] = Stock.empty(Homes(layout, pieces))
-            stock.checked = False
+            piece_map = found[kind] = PieceMap.empty(PieceOffsets(layout, pieces))
+            piece_map.checked = False
             for bundle, extent in extents.items():
                 runs = list(extent.runs(slot, 0, extent.size))
-                stock.enter(bundle, extent.description["checksums"], runs, extent.elsewhere)
+                piece_map.enter(bundle, extent.description["checksums"], runs, extent.elsewhere)
         return found

@@ -7,12 +7,13 @@ import os
 import pathlib
 from collections.abc import Callable, Sequence
 
-from muster.checkpointing import _base, _model, _reading
+from muster.checkpointing import _base, _layout, _reading
 from muster.checkpointing._base import Damage, Unreachable
+from muster.checkpointing._history import Inventory
+from muster.checkpointing._layout import Description, Header, Piece, Shape
 from muster.checkpointing._local import _files
 from muster.checkpointing._local._files import DataFile
 from muster.checkpointing._local._tier import Copy, LocalTier, Place
-from muster.checkpointing._model import Description, Header, Inventory, Piece, Shape
 
 _MOST_BUFFERS = 1024  # IOV_MAX.
 
@@ -44,7 +45,7 @@ class OwnSlots:
         return descriptors
 
     def block_shape(self, bundle: int, piece: Piece) -> Shape:
-        return _model.block_shape(piece)
+        return _layout.block_shape(piece)
 
     def read(
         self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]

@@ -11,11 +11,12 @@ from absl import logging
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import Damage
+from muster.checkpointing._history import Holding, Inventory, SaveInfo, Timeline, UploadMark
+from muster.checkpointing._layout import NOTHING
 from muster.checkpointing._local import _directory, _files
 from muster.checkpointing._local._files import DataFile
 from muster.checkpointing._local._manifest import Extent, Kind, Manifest, Usage
 from muster.checkpointing._local._slot import Slot
-from muster.checkpointing._model import NOTHING, Holding, Inventory, SaveInfo, Timeline, UploadMark
 
 Place = tuple[DataFile, int, int]  # With an offset and a size.
 

@@ -7,12 +7,14 @@ import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from muster.checkpointing import _local, _model, _persistent, _reading
+from muster.checkpointing import _history, _layout, _local, _reading, _store
 from muster.checkpointing._base import CheckpointError, Damage, PersistentCheckpointOptions
+from muster.checkpointing._formats import ForeignStep, StoredStep
+from muster.checkpointing._history import FOREIGN, Entry, Inventory, Listing
+from muster.checkpointing._layout import SavedLeaf, TargetShard
 from muster.checkpointing._local import LocalTier, PinnedSlots, Slot
-from muster.checkpointing._model import FOREIGN, Entry, Inventory, Listing, SavedLeaf, TargetShard
-from muster.checkpointing._persistent import ForeignStep, Step, StepDirectory, StoredStep
 from muster.checkpointing._reading import Finding, Reader
+from muster.checkpointing._store import Step, StepDirectory
 
 _SCANS = 4
 
@@ -33,7 +35,7 @@ def name_like(steps: Sequence[Step], number: int) -> str | None:
     if not (whole := [step for step in steps if step.save and not step.stray]):
         return None
     newest = posixpath.basename(max(whole, key=lambda step: step.number).name)
-    return newest.rstrip("0123456789") + str(number).zfill(_persistent.digits_in(whole))
+    return newest.rstrip("0123456789") + str(number).zfill(_store.digits_in(whole))
 
 
 class Run:
@@ -45,7 +47,7 @@ class Run:
         listing, displaced, self._strangers = _list(directory) if directory else (None, [], set())
         scans = [_scan(host) for host in hosts]
         self.problems = [*(listing.damage if listing else []), *(p for _, ps in scans for p in ps)]
-        self.catalog = _model.join_catalog([inventory for inventory, _ in scans], listing)
+        self.catalog = _history.join_catalog([inventory for inventory, _ in scans], listing)
         known = {entry.save.id: entry for entry in self.catalog.known}
         for step in displaced:
             assert step.save
@@ -68,7 +70,7 @@ class Run:
             return "uncommitted"
         if entry not in self.catalog.live:
             return "not of this run" if entry.save.id in self._strangers else "abandoned"
-        if (entry.stored or "").startswith(f"{_persistent.ASIDE}/"):
+        if (entry.stored or "").startswith(f"{_store.ASIDE}/"):
             return "abandoned"
         return "recoverable" if entry.recoverable else "incomplete"
 
@@ -98,7 +100,7 @@ class Run:
             now.load()
             gone |= not now.manifest or now.manifest.save.id != save.id
         if self.store and entry.stored:
-            gone |= _persistent.inspect_step(self.store, entry.stored, save.step).save != save
+            gone |= _store.inspect_step(self.store, entry.stored, save.step).save != save
         if gone:
             raise Gone(f"A live job dropped step {save.step} while it was being read.")
 
@@ -128,7 +130,7 @@ class Run:
             return Convention(str(number))
         own = [Step(entry.stored, number, entry.save)] if entry.stored else []
         steps = own or self._directory.steps(any_prefix=True)
-        items = _persistent.items_in(self._directory.store, steps)
+        items = _store.items_in(self._directory.store, steps)
         return Convention(name_like(steps, number) or str(number), tuple(items))
 
     def _foreign(self, entry: Entry) -> ForeignStep:
@@ -171,12 +173,12 @@ class Run:
         for number, (path, spec, *_) in step.leaves.items():
             if size := spec.nbytes(spec.shape):
                 target = TargetShard(
-                    number, _model.whole_box(spec.shape), spec.dtype, _model.allocate(size)
+                    number, _layout.whole_box(spec.shape), spec.dtype, _layout.allocate(size)
                 )
                 try:
                     progress(step.fill([target])["persistent"])
                 except Damage as error:
-                    yield Finding(0, str(error), _model.dotted(path))
+                    yield Finding(0, str(error), _layout.dotted(path))
 
 
 def open_runs(directories: Sequence[str | os.PathLike[str]]) -> list[Run]:
@@ -214,7 +216,7 @@ def _list(directory: StepDirectory) -> tuple[Listing, list[Step], set[str]]:
     """The steps in place, the whole ones set aside, and the ids of those not of this run."""
     directory.forget()
     record, steps = directory.read_run(), directory.steps(any_prefix=True)
-    timeline = record.timeline if record else _persistent.timeline_after_copied_steps(steps)
-    displaced = [step for step in _persistent.displaced_steps(directory.store) if step.save]
+    timeline = record.timeline if record else _store.timeline_after_copied_steps(steps)
+    displaced = [step for step in _store.displaced_steps(directory.store) if step.save]
     others = [s for s in steps if s.stray or (record and not s.belongs_to(record.run, timeline))]
-    return _persistent.listing_of(steps, timeline), displaced, {s.save.id for s in others if s.save}
+    return _store.listing_of(steps, timeline), displaced, {s.save.id for s in others if s.save}

@@ -12,19 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from muster.checkpointing import _base, _model, _persistent, _reading
+from muster.checkpointing import _base, _formats, _history, _layout, _reading, _store
 from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions
-from muster.checkpointing._model import Encoded, SavedLeaf, Timeline
+from muster.checkpointing._formats import COMMIT, TENSOR_TYPES, StepWriter, Storage, UploadPlace
+from muster.checkpointing._history import Timeline
+from muster.checkpointing._layout import Encoded, SavedLeaf
 from muster.checkpointing._offline._archive import Convention, name_like
-from muster.checkpointing._persistent import (
-    COMMIT,
-    TENSOR_TYPES,
-    StepDirectory,
-    StepWriter,
-    Storage,
-    UploadPlace,
-)
 from muster.checkpointing._reading import Reader
+from muster.checkpointing._store import StepDirectory
 from muster.runtime._internal import describe_size
 
 Progress = Callable[[int], None]
@@ -48,16 +43,16 @@ def to_orbax(
     name = name_like(directory.steps(any_prefix=True), save.step) or usual.name
     private = _reading.summarise_private(reader)
     # A bucket cannot rename, so there the commit file alone tells a finished step.
-    scratch = "" if store.is_remote else f".{_model.new_id()}{_persistent.SCRATCH}"
+    scratch = "" if store.is_remote else f".{_history.new_id()}{_store.SCRATCH}"
 
     def plain_writer(path: str) -> StepWriter:
         place = UploadPlace(path + scratch, items=usual.items)
         return StepWriter(store, place, "state", reader, Storage())
 
     writers = {name: plain_writer(name)}
-    if shares := _persistent.adapter_shares(private.process_states):
+    if shares := _formats.adapter_shares(private.process_states):
         place = UploadPlace(name + scratch)
-        writers[name] = _persistent.AdapterStepWriter(store, place, reader, shares)
+        writers[name] = _formats.AdapterStepWriter(store, place, reader, shares)
         if private.differing or not writers[name].suits_orbax:
             writers[f"{_WHOLE}/{name}"] = plain_writer(f"{_WHOLE}/{name}")
     for path in filter(store.entries, writers):
@@ -65,8 +60,8 @@ def to_orbax(
     try:
         for path, writer in writers.items():
             writer.write(0, save.bundles, progress)
-            writer.finish(_persistent.Summary("", save, timeline), "cpu:0", portable=True)
-            store.write(f"{path}{scratch}/{COMMIT}", _persistent.marker("Committed", ""))
+            writer.finish(_formats.Summary("", save, timeline), "cpu:0", portable=True)
+            store.write(f"{path}{scratch}/{COMMIT}", _store.marker("Committed", ""))
     except BaseException:
         for path in writers:
             store.delete(path + scratch)
@@ -88,16 +83,16 @@ def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:
     for i, leaf in leaves.items():
         if leaf.spec.kind == "python":
             with contextlib.suppress(ValueError):  # An int may be too long. The record has it.
-                metadata[_model.dotted(leaf.path)] = repr(leaf.value)
+                metadata[_layout.dotted(leaf.path)] = repr(leaf.value)
         else:
             dtypes[i] = _safetensors_dtype(leaf.path, leaf.spec.dtype)
-    metadata[_persistent.STEP_KEY] = str(save.step)
-    metadata[_persistent.TREE_KEY] = _tree_record(reader, leaves.values(), private.process_states)
+    metadata[_formats.STEP_KEY] = str(save.step)
+    metadata[_formats.TREE_KEY] = _tree_record(reader, leaves.values(), private.process_states)
     header: dict[str, Any] = {_METADATA: metadata}
     for i in sorted(dtypes, key=lambda i: -dtypes[i].itemsize):  # Keeps every tensor aligned.
         shape = leaves[i].spec.shape
         offsets[i], size = size, size + dtypes[i].itemsize * int(np.prod(shape, dtype=np.int64))
-        header[_model.dotted(leaves[i].path)] = {
+        header[_layout.dotted(leaves[i].path)] = {
             "dtype": TENSOR_TYPES[dtypes[i].name],
             "shape": shape,
             "data_offsets": [offsets[i], size],
@@ -125,7 +120,7 @@ def to_safetensors(reader: Reader, destination: str, progress: Progress) -> str:
                 for piece, buffer in zip(batch, reader.load(bundle, batch), strict=True):
                     shape = leaves[i := (piece.leaf, home)].spec.shape
                     tensor = np.memmap(scratch, dtypes[i], "r+", start + offsets[i], shape or (1,))
-                    tensor.reshape(shape)[_model.box_slices(piece.box)] = piece.view(buffer)
+                    tensor.reshape(shape)[_layout.box_slices(piece.box)] = piece.view(buffer)
                     progress(piece.nbytes)
         scratch.rename(path)
     finally:
@@ -143,16 +138,16 @@ def _every_value(reader: Reader, differing: list[int]) -> dict[tuple[int, int | 
         for process in reader.layout.leaves[i].holders or range(reader.save.processes):
             spec, value = values(shared + process)[i]
             path = (*leaf.path, f"process_{process}")
-            found[i, shared + process] = SavedLeaf(path, spec, _model.decode_value(value))
+            found[i, shared + process] = SavedLeaf(path, spec, _layout.decode_value(value))
     return found
 
 
 def _check_names(leaves: list[SavedLeaf]) -> None:
-    counts = collections.Counter(_model.dotted(leaf.path) for leaf in leaves)
+    counts = collections.Counter(_layout.dotted(leaf.path) for leaf in leaves)
     for leaf in leaves:
-        name = _model.dotted(leaf.path)
+        name = _layout.dotted(leaf.path)
         is_reserved = name == _METADATA and leaf.spec.kind != "python"
-        if is_reserved or counts[name] > 1 or not _model.is_unicode(name):
+        if is_reserved or counts[name] > 1 or not _layout.is_unicode(name):
             raise CheckpointError(
                 f"A safetensors file cannot name a leaf {name!r}: the name is taken, or is not "
                 "UTF-8. Export to a directory."
@@ -166,22 +161,22 @@ def _tree_record(
     described = []
     for path, spec, value, *_ in leaves:
         kind = "numpy" if spec.kind == "jax" and not spec.key_impl else spec.kind
-        encoded = _model.encode_value(value) if kind == "python" else None
+        encoded = _layout.encode_value(value) if kind == "python" else None
         described.append((path, spec._replace(kind=kind, sharding=None), encoded))
     empties, metadata = reader.layout.table.empties, reader.header.metadata
     states = process_states if any(process_states) else None
-    tree = _persistent.ExportedTree(described, empties, metadata, reader.save.metrics, states)
+    tree = _formats.ExportedTree(described, empties, metadata, reader.save.metrics, states)
     return _base.encode_record(tree).decode()
 
 
-def _safetensors_dtype(path: _model.Path, name: str) -> np.dtype[Any]:
+def _safetensors_dtype(path: _layout.Path, name: str) -> np.dtype[Any]:
     """The dtype itself, or for one that safetensors lacks, such as int4, one that holds it."""
-    dtype = _model.dtype_from(name)
+    dtype = _layout.dtype_from(name)
     if dtype.name in TENSOR_TYPES:
         return np.dtype(dtype.name)  # In the host's byte order.
     for wider in (np.int8, np.float32, np.complex64):
         if np.can_cast(dtype, wider):
             return np.dtype(wider)
     raise CheckpointError(
-        f"{_model.label(path)} is {name}, which safetensors cannot hold. Export to a directory."
+        f"{_layout.label(path)} is {name}, which safetensors cannot hold. Export to a directory."
     )

@@ -11,13 +11,13 @@ from typing import Any
 from absl import logging
 
 from muster.barrier import _internal as _barrier
-from muster.checkpointing import _model
+from muster.checkpointing import _history
 from muster.checkpointing._base import CheckpointError, Restored, Unreachable
-from muster.checkpointing._model import Leeway
+from muster.checkpointing._layout import MatchOptions
 from muster.checkpointing._offline._archive import Gone
+from muster.checkpointing._offline._finder import Found, StepFinder
 from muster.checkpointing._offline._readers import Readers
-from muster.checkpointing._offline._shelf import Found, Shelf
-from muster.checkpointing._persistent import Claim, Closed, Notes
+from muster.checkpointing._store import Claim, Closed, Notes
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import printable
 
@@ -29,8 +29,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 class _Claimant:
     """Tells the job's retention which steps to spare, for as long as this process lives."""
 
-    def __init__(self, shelf: Shelf, start: int) -> None:
-        self._notes, self._name, self._start = Notes(shelf.store), _model.new_id(), start
+    def __init__(self, finder: StepFinder, start: int) -> None:
+        self._notes, self._name, self._start = Notes(finder.store), _history.new_id(), start
         self._done: list[str] = []
         self._pid, self._warned = os.getpid(), False
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -67,8 +67,8 @@ class _Claimant:
 class _Watcher:
     """What the first of the readers knows."""
 
-    def __init__(self, shelf: Shelf, start: int) -> None:
-        self.shelf, self._start = shelf, start
+    def __init__(self, finder: StepFinder, start: int) -> None:
+        self.finder, self._start = finder, start
         self._done: set[str] = set()
         self._last = ""  # The id of the save that was found last.
         self._claimant: _Claimant | None = None
@@ -83,15 +83,15 @@ class _Watcher:
             return False
 
     def _look(self) -> Found | bool:
-        shelf, record = self.shelf, self.shelf.check_run()
+        finder, record = self.finder, self.finder.check_run()
         if record:  # Otherwise nobody would read a claim, and the path may be a mistake.
-            self._claimant = self._claimant or _Claimant(shelf, self._start)
+            self._claimant = self._claimant or _Claimant(finder, self._start)
             self._claimant.release(self._done)
         # The job writes this note after its last step, so look for the note first.
-        closed = bool(record and Notes(shelf.store).read(Closed, record.timeline.id))
-        steps = shelf.steps(record)
+        closed = bool(record and Notes(finder.store).read(Closed, record.timeline.id))
+        steps = finder.steps(record)
         if not record and not steps:
-            self._warn(f"Waiting for a run to start in {shelf.store.root}, which has none.")
+            self._warn(f"Waiting for a run to start in {finder.store.root}, which has none.")
         if steps:  # An empty listing may come from a lost mount.
             self._done &= {step.save.id for step in steps if step.save}
         for step in steps:
@@ -100,13 +100,13 @@ class _Watcher:
             elif step.number >= self._start and step.save and step.save.id not in self._done:
                 self._done.add(step.save.id)
                 self._last = step.save.id
-                return shelf.found(step)
+                return finder.found(step)
         return closed
 
     def look_again(self) -> None:
         """The last step has vanished. It may only have moved, as another save took its place."""
         self._done.discard(self._last)
-        self.shelf.directory.forget()
+        self.finder.directory.forget()
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -144,15 +144,15 @@ def follow(
         start: Skips the steps before this one.
     """
     patience = math.inf if timeout is None else _runtime.check_seconds("timeout", timeout)
-    watcher = _Watcher(Shelf(directory), _runtime.check_integer("start", start, 0))
-    readers = Readers(target, Leeway(bool(partial), rename, bool(cast), bool(keep_missing)))
+    watcher = _Watcher(StepFinder(directory), _runtime.check_integer("start", start, 0))
+    readers = Readers(target, MatchOptions(bool(partial), rename, bool(cast), bool(keep_missing)))
     return _follow(watcher, readers, patience)
 
 
 def _follow(watcher: _Watcher, readers: Readers, patience: float) -> Iterator[Restored]:
     with contextlib.closing(watcher):
         while True:
-            with _runtime.holding("pauses"):
+            with _runtime.watchdog_paused():
                 if not (found := _wait_for_step(watcher, readers, patience)):
                     return
                 try:
@@ -176,7 +176,7 @@ def _wait_for_step(watcher: _Watcher, readers: Readers, patience: float) -> Foun
         if news:
             return None if news is True else news
         if is_late:
-            root = printable(watcher.shelf.store.root)
+            root = printable(watcher.finder.store.root)
             raise TimeoutError(f"No new step has appeared in {root} for {patience:g} s.")
         time.sleep(max(_FIRST_PAUSE, min(pause, deadline - time.monotonic())))
         pause = min(1.5 * pause, _LONGEST_PAUSE)

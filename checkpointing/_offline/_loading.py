@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from muster.checkpointing._base import Restored
-from muster.checkpointing._model import Leeway
-from muster.checkpointing._offline import _shelf
+from muster.checkpointing._layout import MatchOptions
+from muster.checkpointing._offline import _finder
 from muster.checkpointing._offline._archive import Gone
+from muster.checkpointing._offline._finder import Found
 from muster.checkpointing._offline._readers import Readers
-from muster.checkpointing._offline._shelf import Found
 from muster.runtime import _internal as _runtime
 
 _TRIES = 5  # To catch a step of a live job before its retention does.
@@ -53,13 +53,13 @@ def load(
     """
     step = None if step is None else _runtime.check_integer("step", step, 0)
     readers = Readers(
-        target, Leeway(bool(partial), rename, bool(cast), bool(keep_missing)), bool(donate)
+        target, MatchOptions(bool(partial), rename, bool(cast), bool(keep_missing)), bool(donate)
     )
 
     def attempt() -> Restored:
-        return readers.read(readers.lead(lambda: _shelf.find(directory, step), Found))
+        return readers.read(readers.lead(lambda: _finder.find(directory, step), Found))
 
-    with _runtime.holding("pauses"):
+    with _runtime.watchdog_paused():
         for _ in range(_TRIES - 1):
             with contextlib.suppress(Gone):
                 return attempt()

@@ -9,9 +9,9 @@ import msgspec
 from muster.barrier import _internal as _barrier
 from muster.checkpointing import _pytree
 from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions, Restored
-from muster.checkpointing._model import Leeway, Mismatch
+from muster.checkpointing._layout import MatchOptions, Mismatch
 from muster.checkpointing._offline._archive import Gone
-from muster.checkpointing._offline._shelf import Found
+from muster.checkpointing._offline._finder import Found
 from muster.checkpointing._peers import Group, attempt
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import printable
@@ -24,9 +24,9 @@ T = TypeVar("T")
 
 
 class Readers:
-    def __init__(self, target: Any, leeway: Leeway, donate: bool = False) -> None:
-        leeway = dataclasses.replace(leeway, partial=leeway.partial and target is not None)
-        self._target = _pytree.Target(target, leeway, donate)
+    def __init__(self, target: Any, matching: MatchOptions, donate: bool = False) -> None:
+        matching = dataclasses.replace(matching, partial=matching.partial and target is not None)
+        self._target = _pytree.Target(target, matching, donate)
         coordinator, self._index = _runtime.coordinator(), _runtime.process_index()
         self._process = self._index, coordinator.size if coordinator else 1
         self._members = _linked(self._index, _pytree.spans_of(target))

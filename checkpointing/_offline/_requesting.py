@@ -6,10 +6,10 @@ import os
 import time
 from collections.abc import Callable
 
-from muster.checkpointing import _model
+from muster.checkpointing import _history
 from muster.checkpointing._base import CheckpointError
-from muster.checkpointing._offline._shelf import Shelf
-from muster.checkpointing._persistent import Answer, Notes, Request
+from muster.checkpointing._offline._finder import StepFinder
+from muster.checkpointing._store import Answer, Notes, Request
 
 # All in seconds.
 _PERIOD = 1.2  # GCS allows one write a second to an object.
@@ -19,9 +19,9 @@ _TO_ANSWER_AGAIN = 30.0
 
 def request_save(directory: str | os.PathLike[str], stop: bool, heard: Callable[[], None]) -> int:
     """Returns the step, once it is persistent."""
-    shelf, name = Shelf(directory), _model.new_id()
-    notes, root = Notes(shelf.store), shelf.store.root
-    if not shelf.check_run():
+    finder, name = StepFinder(directory), _history.new_id()
+    notes, root = Notes(finder.store), finder.store.root
+    if not finder.check_run():
         raise CheckpointError(f"{root} is not the persistent directory of a run. Check the path.")
     last, deadline = None, time.monotonic() + _TO_HEAR
     try:

@@ -14,7 +14,7 @@ from absl import logging
 
 from muster.checkpointing import _base
 from muster.checkpointing._base import Unreachable
-from muster.checkpointing._model import UploadMark
+from muster.checkpointing._history import UploadMark
 from muster.checkpointing._peers import _tree
 from muster.checkpointing._peers._peers import Peers
 from muster.checkpointing._peers._transport import Reply

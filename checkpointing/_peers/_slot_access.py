@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from muster.checkpointing import _base, _model, _reading
+from muster.checkpointing import _base, _layout, _reading
 from muster.checkpointing._base import Damage
+from muster.checkpointing._layout import Description, Header, Piece, Shape
 from muster.checkpointing._local import LocalTier, OwnSlots
-from muster.checkpointing._model import Description, Header, Piece, Shape
 from muster.checkpointing._peers._transport import Client, Reply
 
 
@@ -55,7 +55,7 @@ class Peer:
         return self.client.fetch(_SlotRequest("describe", save, bundle), Description)
 
     def block_shape(self, bundle: int, piece: Piece) -> Shape:
-        return _model.block_shape(piece)
+        return _layout.block_shape(piece)
 
     def read(
         self, save: str, bundle: int, pieces: Sequence[Piece], buffers: list[memoryview]

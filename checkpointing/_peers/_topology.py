@@ -15,9 +15,9 @@ import msgspec
 import psutil
 from absl import logging
 
-from muster.checkpointing import _base, _model
-from muster.checkpointing._base import LocalCheckpointOptions
-from muster.checkpointing._model import Hosts, Location, Packed
+from muster.checkpointing import _base, _layout
+from muster.checkpointing._base import LocalCheckpointOptions, Packed
+from muster.checkpointing._layout import Hosts, Location
 from muster.checkpointing._peers._group import Group
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import printable
@@ -66,7 +66,7 @@ def pack(everyone: list[Introduction]) -> PackedTopology:
     texts = [_base.dump_json(own.report) for own in everyone]
     reports = dict(zip(texts, (own.report for own in everyone), strict=True))
     counted = [(reports[text], count) for text, count in collections.Counter(texts).items()]
-    return PackedTopology(list(map(_model.numbered, columns)), remote, counted)
+    return PackedTopology(list(map(_base.numbered, columns)), remote, counted)
 
 
 def discover(
@@ -97,12 +97,12 @@ def discover(
     packed = group.reduce(
         "hosts", "Cannot start", introduce, Introduction, pack, PackedTopology, group.store_timeout
     )
-    slices, machines, hosts, disks = map(_model.unpack, packed.places)
+    slices, machines, hosts, disks = map(_base.unpack, packed.places)
     # The coordinator's host knows its own name as loopback.
     if packed.remote and ipaddress.ip_address(address).is_loopback:
         address = _runtime.route_to(packed.remote)
     locations = list(map(Location, slices, map(str, machines), hosts))
-    groups = _model.parity_groups(locations, options.parity) if options.parity else []
+    groups = _layout.parity_groups(locations, options.parity) if options.parity else []
     groups = [hosts for hosts in groups if len(hosts) > 1]
     if group.leads:
         _warn_if_exposed(locations, options, groups)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from muster.checkpointing import _model
+from muster.checkpointing import _layout
 
 
 def _is_on_device(value: Any) -> bool:
@@ -25,7 +25,7 @@ def take_metrics(metrics: Any, needed: bool) -> Callable[[], str | None]:
     treedef: Any
     values, treedef = jax.tree.flatten(dict(metrics))
     blanks = [0.0 if _is_on_device(value) else value for value in values]
-    _model.encode_metrics(treedef.unflatten(blanks), _model.LARGEST_METRICS)
+    _layout.encode_metrics(treedef.unflatten(blanks), _layout.LARGEST_METRICS)
     if not needed:
         return lambda: None
 
@@ -40,6 +40,6 @@ def take_metrics(metrics: Any, needed: bool) -> Callable[[], str | None]:
 
     @jax.transfer_guard("allow")
     def as_json() -> str:
-        return _model.encode_metrics(copied, _model.LARGEST_METADATA)
+        return _layout.encode_metrics(copied, _layout.LARGEST_METADATA)
 
     return as_json

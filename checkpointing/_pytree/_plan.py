@@ -2,8 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from muster.checkpointing import _base, _model
-from muster.checkpointing._model import Blueprint, Homes, Layout, ParityGroup, Piece, ShardingRecord
+from muster.checkpointing import _base, _layout
+from muster.checkpointing._layout import (
+    Blueprint,
+    Layout,
+    ParityGroup,
+    Piece,
+    PieceOffsets,
+    ShardingRecord,
+)
 from muster.checkpointing._pytree._structure import Structure
 
 WHOLE = (...,)
@@ -47,7 +54,7 @@ class Plan:
         self.pieces[self.private_bundle] = layout.private_pieces(
             self.private_bundle, self.private_specs
         )
-        self.homes = Homes(layout, self.pieces)
+        self.homes = PieceOffsets(layout, self.pieces)
         self.size = self.homes.size
         self.transfers = [
             t for pair in enumerate(self.homes.pieces) for t in self._transfers(*pair)
@@ -56,7 +63,7 @@ class Plan:
         origins = (self.positions[piece.leaf] for piece in self.homes.pieces)
         self.origins = [i if i in structure.immutable else None for i in origins]
 
-    def _private_spec(self, position: int) -> _model.Spec:
+    def _private_spec(self, position: int) -> _layout.Spec:
         spec, known = self.structure.specs[position], self.private_shardings
         if spec.kind != "jax":
             return spec
@@ -67,12 +74,12 @@ class Plan:
     def _transfers(self, number: int, piece: Piece) -> list[Transfer]:
         position = self.positions[piece.leaf]
         shards = self.structure.shards.get(position)
-        if shards is None or _model.whole_box(self.structure.specs[position].shape) in shards:
+        if shards is None or _layout.whole_box(self.structure.specs[position].shape) in shards:
             return [Transfer(number, position, None)]
         if piece.box in shards:
             return [Transfer(number, position, shards[piece.box][0])]
         # A host-local array that is spread over this process's devices is saved as one piece.
         return [
-            Transfer(number, position, numbers[0], _model.box_slices(box))
+            Transfer(number, position, numbers[0], _layout.box_slices(box))
             for box, numbers in shards.items()
         ]

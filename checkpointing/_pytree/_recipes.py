@@ -10,8 +10,8 @@ import numpy as np
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AbstractMesh, Sharding
 
-from muster.checkpointing import _model
-from muster.checkpointing._model import Box, SavedLeaf, Spec
+from muster.checkpointing import _layout
+from muster.checkpointing._layout import Box, SavedLeaf, Spec
 from muster.runtime import _internal as _runtime
 
 _CAST = "Pass cast=True to convert it."
@@ -59,7 +59,7 @@ def plain_recipe(saved: SavedLeaf) -> Recipe:
 def _on_host(spec: Spec, scalar: bool) -> Recipe:
     if spec.kind == "python":
         return Recipe({}, lambda leaf, _: leaf.value)
-    whole, index = _model.whole_box(spec.shape), () if scalar else ...
+    whole, index = _layout.whole_box(spec.shape), () if scalar else ...
     return Recipe({whole: spec.nbytes(spec.shape)}, lambda _, arrays: arrays[whole][index])
 
 
@@ -80,17 +80,17 @@ def recipe_for(saved: SavedLeaf, target: Any, layout: Any, cast: bool) -> Recipe
 
     def convert(leaf: SavedLeaf, arrays: dict[Box, Any]) -> Any:
         try:
-            arrays = {b: _model.cast(a, _model.dtype_from(spec.dtype)) for b, a in arrays.items()}
+            arrays = {b: _layout.cast(a, _layout.dtype_from(spec.dtype)) for b, a in arrays.items()}
         except ValueError as error:
             raise Misfit(f"cannot be cast: {error}", "Give the target a wider dtype.") from None
         return build(leaf, arrays)
 
-    return Recipe({box: saved.spec.nbytes(_model.box_shape(box)) for box in boxes}, convert)
+    return Recipe({box: saved.spec.nbytes(_layout.box_shape(box)) for box in boxes}, convert)
 
 
 def _member(kind: type[enum.Enum], value: Any) -> enum.Enum:
     try:
-        return _model.member_of(kind, value)
+        return _layout.member_of(kind, value)
     except ValueError:
         raise Misfit(f"is {value!r}, which {kind.__name__} does not have", REPLACE) from None
 
@@ -112,9 +112,9 @@ def _placed(saved: SavedLeaf, spec: Spec, target: Any, layout: Any) -> Recipe:
     except ValueError as error:
         raise Misfit(f"does not fit its sharding: {error}", "Shard it otherwise.") from None
     indices = sharding.addressable_devices_indices_map(spec.shape)
-    devices, boxes = list(indices), [_model.box_of(i or (), spec.shape) for i in indices.values()]
+    devices, boxes = list(indices), [_layout.box_of(i or (), spec.shape) for i in indices.values()]
     assemble = _runtime.assembler(
-        spec.shape, _model.dtype_from(spec.dtype), spec.weak, sharding, committed
+        spec.shape, _layout.dtype_from(spec.dtype), spec.weak, sharding, committed
     )
 
     def build(_: SavedLeaf, arrays: dict[Box, Any]) -> Any:
@@ -128,7 +128,7 @@ def _placed(saved: SavedLeaf, spec: Spec, target: Any, layout: Any) -> Recipe:
             data = assemble(jax.block_until_ready(parts), devices)
         return jax.random.wrap_key_data(data, impl=spec.key_impl) if spec.key_impl else data
 
-    return Recipe({box: spec.nbytes(_model.box_shape(box)) for box in boxes}, build)
+    return Recipe({box: spec.nbytes(_layout.box_shape(box)) for box in boxes}, build)
 
 
 def _placement_for(saved: SavedLeaf, target: Any) -> tuple[Sharding, bool]:
@@ -138,7 +138,7 @@ def _placement_for(saved: SavedLeaf, target: Any) -> tuple[Sharding, bool]:
         committed = target.committed
     if sharding is None:
         try:
-            sharding = _model.rebuild_sharding(saved.sharding)
+            sharding = _layout.rebuild_sharding(saved.sharding)
         except ValueError as error:
             if saved.spec.shape == ():  # Such as a step count, whose target is still a Python 0.
                 return _runtime.single_device_sharding(jax.local_devices()[0]), False
@@ -151,7 +151,7 @@ def _placement_for(saved: SavedLeaf, target: Any) -> tuple[Sharding, bool]:
 
 
 def _canonical(dtype: str) -> str:
-    return _model.dtype_name(jax.dtypes.canonicalize_dtype(_model.dtype_from(dtype)))
+    return _layout.dtype_name(jax.dtypes.canonicalize_dtype(_layout.dtype_from(dtype)))
 
 
 def sharding_of(target: Any) -> Sharding | None:
@@ -172,18 +172,18 @@ def layout_of(target: Any) -> Layout | None:
 
 
 def _spec_of(target: Any) -> Spec:
-    if _model.is_value(target):
+    if _layout.is_value(target):
         return Spec("python", "int" if isinstance(target, enum.Enum) else type(target).__name__)
-    if _model.is_function(target) or not (hasattr(target, "shape") and hasattr(target, "dtype")):
+    if _layout.is_function(target) or not (hasattr(target, "shape") and hasattr(target, "dtype")):
         remedy = "A leaf must be an array, a jax.ShapeDtypeStruct or a Python value."
         raise Misfit(f"is a {type(target).__name__} in the target", remedy)
     if not isinstance(target.dtype, np.dtype) and _runtime.is_key(target):
         impl, raw = _key_layout(target.dtype)
         return Spec("jax", "uint32", (*target.shape, *raw), impl)
-    return Spec("jax", _model.dtype_name(target.dtype), tuple(target.shape))
+    return Spec("jax", _layout.dtype_name(target.dtype), tuple(target.shape))
 
 
-def _key_layout(dtype: Any) -> tuple[str, _model.Shape]:
+def _key_layout(dtype: Any) -> tuple[str, _layout.Shape]:
     impls = []
 
     def unwrap(key: jax.Array) -> jax.Array:
@@ -227,6 +227,6 @@ def _can_cast(spec: Spec, wanted: Spec) -> bool:
     """Between kinds of number, and between a typed PRNG key and its raw data."""
     if spec.key_impl or wanted.key_impl:
         return spec.dtype == wanted.dtype and not (spec.key_impl and wanted.key_impl)
-    old, new = _model.dtype_from(spec.dtype), _model.dtype_from(wanted.dtype)
+    old, new = _layout.dtype_from(spec.dtype), _layout.dtype_from(wanted.dtype)
     numbers = all(jnp.issubdtype(d, jnp.number) or d.kind == "b" for d in (old, new))
     return numbers and (old.kind != "c" or new.kind == "c")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from muster.checkpointing import _base
-from muster.checkpointing._model import Box, Path
+from muster.checkpointing._layout import Box, Path
 from muster.checkpointing._pytree._plan import Plan
 from muster.runtime import _internal as _runtime
 

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from muster.checkpointing import _base, _model
-from muster.checkpointing._model import ABSENT, PATIENCE, Stock
+from muster.checkpointing import _base, _layout
+from muster.checkpointing._layout import ABSENT, PATIENCE, PieceMap
 from muster.checkpointing._pytree._plan import WHOLE, Plan
 from muster.checkpointing._pytree._rotation import Sampling, checksum_of_shard, twin_of
 from muster.runtime import _internal as _runtime
@@ -60,8 +60,8 @@ def pinned_memory(device: Any) -> jax.sharding.Sharding | None:
 class Room(Protocol):
     """Where the pieces of a save go. Each is known by its number among the plan's homes."""
 
-    old: Stock  # What the last save has of them.
-    stock: Stock
+    old: PieceMap  # What the last save has of them.
+    piece_map: PieceMap
 
     def claim(self, numbers: Sequence[int]) -> None: ...
 
@@ -72,7 +72,7 @@ class Room(Protocol):
     def is_unchanged(self, number: int, part: tuple[Any, ...], value: Any) -> bool: ...
 
 
-def _same_arrays(plan: Plan, leaves: list[Any], old: Stock) -> set[int]:
+def _same_arrays(plan: Plan, leaves: list[Any], old: PieceMap) -> set[int]:
     """The pieces that the last save took from the very same immutable arrays."""
     return {
         number
@@ -100,9 +100,11 @@ class Snapshot:
         self.plan, self.sampling = plan, sampling
         specs, self._room = plan.structure.specs, room
         python = [i for i in plan.private_positions if specs[i].kind == "python"]
-        self.values = {i: _model.encode_value(leaves[i]) for i in python}
+        self.values = {i: _layout.encode_value(leaves[i]) for i in python}
         same = _same_arrays(plan, leaves, room.old)
-        room.stock.origins = [None if i is None else weakref.ref(leaves[i]) for i in plan.origins]
+        room.piece_map.origins = [
+            None if i is None else weakref.ref(leaves[i]) for i in plan.origins
+        ]
         self._transfers = (
             [t for t in plan.transfers if t.piece not in same] if same else plan.transfers
         )

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from muster.checkpointing import _model
-from muster.checkpointing._model import Box, Cut, Outline, Part, Path, ShardingRecord, Spec
+from muster.checkpointing import _layout
+from muster.checkpointing._layout import Box, Cut, Outline, Part, Path, ShardingRecord, Spec
 from muster.checkpointing._pytree import _recipes
 from muster.runtime import _internal as _runtime
 
@@ -26,7 +26,7 @@ def _token(leaf: Any) -> Any:
         return type(leaf), leaf.shape, leaf.dtype, leaf.sharding
     if isinstance(leaf, np.ndarray | np.generic):
         return type(leaf), leaf.dtype, leaf.shape
-    return None if _model.is_value(leaf) else (type(leaf), _model.is_function(leaf))
+    return None if _layout.is_value(leaf) else (type(leaf), _layout.is_function(leaf))
 
 
 class Structure:
@@ -38,16 +38,16 @@ class Structure:
         pairs, self.treedef = jax.tree_util.tree_flatten_with_path(state)
         values = [leaf for _, leaf in pairs]
         self.signature = signature(values)
-        spec_of = _model.spec_of
+        spec_of = _layout.spec_of
         if is_foreseen:
             self.signature = list(map(_foreseen_token, values, self.signature))
             spec_of = _foreseen_spec
-        self.paths = [_model.path_of(keys) for keys, _ in pairs]
+        self.paths = [_layout.path_of(keys) for keys, _ in pairs]
         _check_names(self.paths)
         self.specs = {
             i: spec_of(path, value)
             for i, (path, value) in enumerate(zip(self.paths, values, strict=True))
-            if type(value) is _runtime.PlainArray or not _model.is_function(value)
+            if type(value) is _runtime.PlainArray or not _layout.is_function(value)
         }
         self.positions = {self.paths[i]: i for i in self.specs}
         self._refs = [i for i, spec in self.specs.items() if spec.ref]
@@ -85,7 +85,7 @@ class Structure:
         return self._open_keys(self._open_refs(values))
 
     def local_sharding(self, position: int) -> ShardingRecord:
-        return _model.describe_sharding(*self._places[position], True)
+        return _layout.describe_sharding(*self._places[position], True)
 
     def stage(self, paths: Iterable[Path]) -> Outline:
         """An outline of some arrays on this process's devices, as leaves of the whole job."""
@@ -107,14 +107,14 @@ class Structure:
 
     def _cut(self, position: int) -> Cut:
         spec, sharding = self.specs[position], self._data_shardings[position]
-        record = _model.describe_sharding(*self._places[position], False)
+        record = _layout.describe_sharding(*self._places[position], False)
         span = tuple(sorted({device.process_index for device in sharding.device_set}))
         if 0 in spec.shape:
             return Cut(spec, record, (), [], span)
         cells = collections.defaultdict(set)
         for device, index in sharding.devices_indices_map(spec.shape).items():
-            box = _model.box_of(index, spec.shape)
-            cells[_model.cell_of(box, spec.shape)].add(device.process_index)
+            box = _layout.box_of(index, spec.shape)
+            cells[_layout.cell_of(box, spec.shape)].add(device.process_index)
         grid = [tuple(sorted(cells[cell])) for cell in range(len(cells))]
         return Cut(spec, record, tuple(sharding.shard_shape(spec.shape)), grid, span)
 
@@ -124,7 +124,7 @@ def _shards(array: Any) -> dict[Box, list[int]]:
     boxes: dict[Box, list[int]] = {}
     indices = array.sharding.addressable_devices_indices_map(array.shape)
     for number, index in enumerate(indices.values()):
-        boxes.setdefault(_model.box_of(index, array.shape), []).append(number)
+        boxes.setdefault(_layout.box_of(index, array.shape), []).append(number)
     return boxes
 
 
@@ -157,24 +157,24 @@ def _is_committed(array: Any) -> bool:
 
 def _foreseen_spec(path: Path, leaf: Any) -> Spec:
     if isinstance(leaf, _runtime.PlainArray | jax.ShapeDtypeStruct):
-        return Spec("jax", _model.dtype_name(leaf.dtype), leaf.shape, weak=bool(leaf.weak_type))
-    return _model.spec_of(path, leaf)
+        return Spec("jax", _layout.dtype_name(leaf.dtype), leaf.shape, weak=bool(leaf.weak_type))
+    return _layout.spec_of(path, leaf)
 
 
 def _check_names(paths: list[Path]) -> None:
     seen: dict[str, Path] = {}
     for path in paths:
-        if len(name := _model.dotted(path)) > _LONGEST_NAME:
+        if len(name := _layout.dotted(path)) > _LONGEST_NAME:
             raise ValueError(
                 f"Cannot save the leaf at {name[:80]!r}...: its path has {len(name)} characters, "
                 f"over the limit of {_LONGEST_NAME}. Rename it."
             )
-        if not _model.is_unicode(name):
+        if not _layout.is_unicode(name):
             raise ValueError(
                 f"Cannot save the leaf at {path!r}: Orbax's format needs names in UTF-8, and this "
                 "one has a surrogate. Rename it."
             )
-        if (other := seen.setdefault(_model.array_prefix(name), path)) is not path:
+        if (other := seen.setdefault(_layout.array_prefix(name), path)) is not path:
             raise ValueError(
                 f"Cannot save the leaves at {other!r} and {path!r}: Orbax's format would call "
                 f"both {name!r}. Rename one."
@@ -193,7 +193,7 @@ def _empties(state: Any) -> list[tuple[Path, str]]:
 
     pairs, _ = jax.tree_util.tree_flatten_with_path(state, is_leaf=childless)
     return [
-        (_model.path_of(keys), kind(node))
+        (_layout.path_of(keys), kind(node))
         for keys, node in pairs
-        if type(node) is not _runtime.PlainArray and (childless(node) or _model.is_function(node))
+        if type(node) is not _runtime.PlainArray and (childless(node) or _layout.is_function(node))
     ]

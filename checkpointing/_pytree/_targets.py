@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from muster.checkpointing import _model
+from muster.checkpointing import _layout
 from muster.checkpointing._base import Restored
-from muster.checkpointing._model import Box, Leeway, Mismatch, Path, SavedLeaf, TargetShard
+from muster.checkpointing._layout import Box, MatchOptions, Mismatch, Path, SavedLeaf, TargetShard
 from muster.checkpointing._pytree import _recipes
 from muster.checkpointing._pytree._recipes import Misfit, Recipe
 from muster.runtime import _internal as _runtime
@@ -38,21 +38,21 @@ class Contents(Protocol):
 class Target:
     """What the user asks for. It serves for several attempts, even once its arrays are donated."""
 
-    def __init__(self, tree: Any, leeway: Leeway, donate: bool = False) -> None:
-        self.tree, self.leeway, self.donate = tree, leeway, donate
+    def __init__(self, tree: Any, matching: MatchOptions, donate: bool = False) -> None:
+        self.tree, self.matching, self.donate = tree, matching, donate
         self.treedef: Any
         pairs, self.treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_random_state)
         # The last item of `random.getstate()` is None or a float, by what has been drawn. The
         # target has a leaf there in either case, and this keeps what it had.
         self.spares = {
-            (*_model.path_of(k)[: len(k)], 2): x[2] for k, x in pairs if type(x) is tuple
+            (*_layout.path_of(k)[: len(k)], 2): x[2] for k, x in pairs if type(x) is tuple
         }
         if self.spares:
             leaves = [(*x[:2], 0.0) if type(x) is tuple else x for _, x in pairs]
             pairs, self.treedef = jax.tree_util.tree_flatten_with_path(
                 self.treedef.unflatten(leaves)
             )
-        self.leaves = [(_model.path_of(k), leaf, _recipes.layout_of(leaf)) for k, leaf in pairs]
+        self.leaves = [(_layout.path_of(k), leaf, _recipes.layout_of(leaf)) for k, leaf in pairs]
 
 
 def _is_random_state(node: Any) -> bool:
@@ -62,7 +62,7 @@ def _is_random_state(node: Any) -> bool:
     return bool(node[0] == random.Random.VERSION and len(node[1]) == 625)
 
 
-class _Leaf(NamedTuple):
+class _TargetLeaf(NamedTuple):
     """A leaf of the result. Without a saved leaf, it is the target's own."""
 
     path: Path
@@ -80,66 +80,74 @@ class Assembly:
 
     def __init__(self, contents: Contents, target: Target, in_stages: bool = False) -> None:
         self._contents, self._donate = contents, target.donate
-        saved, leeway = contents.leaves, target.leeway
+        saved, matching = contents.leaves, target.matching
         self.left_out: list[Path] = []
         self._kept: list[str] = []
         self._misfits: dict[Any, tuple[Misfit, list[tuple[Path, Path]]]] = {}
-        self._leaves: list[_Leaf] = []
+        self._leaves: list[_TargetLeaf] = []
         self._join: Callable[[list[Any]], Any]
-        paths, problems = _model.renamed(
-            {n: leaf.path for n, leaf in saved.items()}, dict(contents.empties), leeway
+        paths, problems = _layout.renamed(
+            {n: leaf.path for n, leaf in saved.items()}, dict(contents.empties), matching
         )
-        if target.tree is None and not leeway.partial:
-            self._take_all(paths, leeway)
+        if target.tree is None and not matching.partial:
+            self._take_all(paths, matching)
         else:
             problems += self._match(paths, target, in_stages)
         self._raise_any(problems)
 
-    def _take_all(self, paths: dict[int, Path], leeway: Leeway) -> None:
+    def _take_all(self, paths: dict[int, Path], matching: MatchOptions) -> None:
         saved = self._contents.leaves
         for number, path in paths.items():
             try:
-                self._leaves.append(_Leaf(path, None, number, _recipes.plain_recipe(saved[number])))
+                self._leaves.append(
+                    _TargetLeaf(path, None, number, _recipes.plain_recipe(saved[number]))
+                )
             except Misfit as misfit:
                 self._note(misfit, path, number)
-        moved = [(leeway.moved(path), kind) for path, kind in self._contents.empties]
+        moved = [(matching.moved(path), kind) for path, kind in self._contents.empties]
         empties = [(path, kind) for path, kind in moved if path is not None]
         if not saved and [path for path, _ in empties] == [("value",)]:
             empties = [((), empties[0][1])]  # The state itself is the empty node.
-        self._join = lambda values: _model.plain_tree(
+        self._join = lambda values: _layout.plain_tree(
             list(zip(paths.values(), values, strict=True)), empties
         )
 
     def _match(self, paths: dict[int, Path], target: Target, in_stages: bool) -> list[str]:
-        self._join, saved, leeway = target.treedef.unflatten, self._contents.leaves, target.leeway
-        numbers = {_model.dotted(path): number for number, path in paths.items()}
+        self._join, saved, matching = (
+            target.treedef.unflatten,
+            self._contents.leaves,
+            target.matching,
+        )
+        numbers = {_layout.dotted(path): number for number, path in paths.items()}
         recipes: dict[Any, Recipe] = {}  # Most leaves share a recipe with others.
-        blanks = (leeway.moved(p) for p, kind in self._contents.empties if kind == "None")
-        nones = {_model.dotted(path) for path in blanks if path} if target.spares else set()
+        blanks = (matching.moved(p) for p, kind in self._contents.empties if kind == "None")
+        nones = {_layout.dotted(path) for path in blanks if path} if target.spares else set()
         absent = []
         for path, leaf, layout in target.leaves:
-            if (number := numbers.pop(_model.dotted(path), None)) is None:
-                is_none = path in target.spares and _model.dotted(path) in nones
-                absent += [] if is_none or _model.is_function(leaf) else [path]
-                self._leaves.append(_Leaf(path, None if is_none else target.spares.get(path, leaf)))
+            if (number := numbers.pop(_layout.dotted(path), None)) is None:
+                is_none = path in target.spares and _layout.dotted(path) in nones
+                absent += [] if is_none or _layout.is_function(leaf) else [path]
+                self._leaves.append(
+                    _TargetLeaf(path, None if is_none else target.spares.get(path, leaf))
+                )
                 continue
             try:
                 if (key := _recipes.likeness(saved[number], leaf, layout)) not in recipes:
-                    recipes[key] = _recipes.recipe_for(saved[number], leaf, layout, leeway.cast)
-                self._leaves.append(_Leaf(path, leaf, number, recipes[key]))
+                    recipes[key] = _recipes.recipe_for(saved[number], leaf, layout, matching.cast)
+                self._leaves.append(_TargetLeaf(path, leaf, number, recipes[key]))
             except Misfit as misfit:
                 self._note(misfit, path, number)
-        self._kept = list(map(_model.dotted, absent))
+        self._kept = list(map(_layout.dotted, absent))
         optional = {number for number in numbers.values() if in_stages and saved[number].staged}
         self.left_out = [paths[number] for number in sorted(optional)]
         unused = [paths[number] for number in numbers.values() if number not in optional]
-        if absent and leeway.keep_missing and len(numbers) == len(paths) and not optional:
-            strict = _model.unmatched(absent, unused, Leeway(keep_missing=True))
+        if absent and matching.keep_missing and len(numbers) == len(paths) and not optional:
+            strict = _layout.unmatched(absent, unused, MatchOptions(keep_missing=True))
             return [
                 "no leaf of the target is in the checkpoint, so nothing would be read.",
                 *strict[1:],
             ]
-        return _model.unmatched(absent, unused, leeway)
+        return _layout.unmatched(absent, unused, matching)
 
     def _note(self, misfit: Misfit, path: Path, number: int) -> None:
         _, alike = self._misfits.setdefault(misfit.kind, (misfit, []))
@@ -148,9 +156,9 @@ class Assembly:
     def _raise_any(self, problems: list[str]) -> None:
         lines = []
         for misfit, ((path, saved), *others) in self._misfits.values():
-            alike = f" Likewise {_model.some_names(p for p, _ in others)}." if others else ""
-            remedy = printable(misfit.remedy.format(_model.dotted(saved)))
-            lines.append(f"{_model.label(path)} {printable(misfit.text)}.{alike} {remedy}")
+            alike = f" Likewise {_layout.some_names(p for p, _ in others)}." if others else ""
+            remedy = printable(misfit.remedy.format(_layout.dotted(saved)))
+            lines.append(f"{_layout.label(path)} {printable(misfit.text)}.{alike} {remedy}")
         if len(lines) > _MOST_PROBLEMS:
             lines[_MOST_PROBLEMS:] = [f"{len(lines) - _MOST_PROBLEMS} more kinds of leaf differ."]
         if lines + problems:
@@ -175,7 +183,7 @@ class Assembly:
                     values.append(self._build(leaf, buffers.popleft()))
             arrays = ((leaf.path, _array_of(leaf.own)) for leaf in self._leaves if not leaf.recipe)
             gone = [path for path, array in arrays if array is not None and array.is_deleted()]
-            problem = f"{_model.some_names(gone)} cannot be kept: it has been donated."
+            problem = f"{_layout.some_names(gone)} cannot be kept: it has been donated."
             self._raise_any([problem] if gone else [])
         except BaseException:
             values.clear()  # The traceback would hold them through the attempt at an older step.
@@ -192,8 +200,8 @@ class Assembly:
             self._kept,
         )
 
-    def _waves(self) -> Iterator[list[_Leaf]]:
-        wave: list[_Leaf] = []
+    def _waves(self) -> Iterator[list[_TargetLeaf]]:
+        wave: list[_TargetLeaf] = []
         total = 0
         for leaf in self._leaves:
             size = sum(leaf.recipe.sizes.values()) if leaf.recipe else 0
@@ -205,10 +213,10 @@ class Assembly:
         yield wave
 
     def _fill(
-        self, wave: list[_Leaf], taken: collections.Counter[str]
+        self, wave: list[_TargetLeaf], taken: collections.Counter[str]
     ) -> collections.deque[dict[Box, Any]]:
         """For each leaf, the values of its boxes."""
-        arena, shards, buffers = _model.Arena(), [], collections.deque[dict[Box, Any]]()
+        arena, shards, buffers = _layout.Arena(), [], collections.deque[dict[Box, Any]]()
         for leaf in wave:
             buffers.append({})
             for box, size in leaf.recipe.sizes.items() if leaf.recipe else ():
@@ -219,7 +227,7 @@ class Assembly:
         taken.update(self._contents.fill(shards))
         return buffers
 
-    def _build(self, leaf: _Leaf, arrays: dict[Box, Any]) -> Any:
+    def _build(self, leaf: _TargetLeaf, arrays: dict[Box, Any]) -> Any:
         if not leaf.recipe:
             return leaf.own
         try:

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from muster.checkpointing import _base, _model
+from muster.checkpointing import _base, _layout
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import Layout
+from muster.checkpointing._layout import Layout
 from muster.checkpointing._reading import _reader
 from muster.checkpointing._reading._reader import Source
 
@@ -35,7 +35,7 @@ def audit(
         batches = list(_reader.batches(pieces))
         while batches:
             batch = batches.pop()
-            buffers = [_model.allocate(piece.nbytes).data for piece in batch]
+            buffers = [_layout.allocate(piece.nbytes).data for piece in batch]
             try:
                 problem = f"{source.read(save, bundle, batch, buffers)} has wrong bytes"
                 pairs = zip(batch, buffers, strict=True)
@@ -47,6 +47,6 @@ def audit(
                     batches += [[piece] for piece in batch]
                     continue
                 problem, bad = str(error), batch
-            findings += [Finding(bundle, problem, _model.dotted(layout.path_of(p))) for p in bad]
+            findings += [Finding(bundle, problem, _layout.dotted(layout.path_of(p))) for p in bad]
             progress(sum(piece.nbytes for piece in batch))
     return findings

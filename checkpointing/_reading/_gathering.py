@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from muster.checkpointing import _base, _model
+from muster.checkpointing import _base, _layout
 from muster.checkpointing._base import Damage
-from muster.checkpointing._model import Box, Encoded, Layout, Piece, SavedLeaf, TargetShard
+from muster.checkpointing._layout import Box, Encoded, Layout, Piece, SavedLeaf, TargetShard
 from muster.checkpointing._reading import _reader, _streams
 from muster.checkpointing._reading._reader import Reader
 
@@ -55,7 +55,7 @@ def saved_leaves(
             sharding = None if spec.sharding is None else shardings[spec.sharding]
             lost = i in differing and (resized or bundle != private)
             saved[i] = SavedLeaf(
-                *(leaf.path, spec, _model.decode_value(value), sharding),
+                *(leaf.path, spec, _layout.decode_value(value), sharding),
                 *(i in differing, lost, bundle, leaf.holders is not None),
             )
     return saved
@@ -70,8 +70,8 @@ class SaveContents:
         private, resized = save.shared + process[0] % save.processes, save.processes != process[1]
         self.step, self.metrics, self.empties = save.step, save.metrics, reader.layout.table.empties
         self.leaves = saved_leaves(reader, private, summary.differing, resized)
-        self.metadata = _model.decode_value(reader.header.metadata)
-        self.process_states: list[Any] | None = [*map(_model.decode_value, summary.process_states)]
+        self.metadata = _layout.decode_value(reader.header.metadata)
+        self.process_states: list[Any] | None = [*map(_layout.decode_value, summary.process_states)]
 
     def fill(self, targets: Sequence[TargetShard]) -> Mapping[str, int]:
         before = self._reader.taken.copy()
@@ -89,9 +89,9 @@ def needed_shards(
         if leaf.spec is None:
             source = saved[target.leaf]
             assert source.bundle is not None
-            found[source.bundle][target.leaf, _model.whole_box(source.spec.shape)].append(target)
+            found[source.bundle][target.leaf, _layout.whole_box(source.spec.shape)].append(target)
             continue
-        for shard in _model.covering(target.box, leaf.shard):
+        for shard in _layout.covering(target.box, leaf.shard):
             found[layout.bundle_of(leaf, shard)][target.leaf, shard].append(target)
     return found
 
@@ -113,7 +113,7 @@ def fill_targets(reader: Reader, needed: Needs) -> None:
             reader.stream(bundle, batch[0], functools.partial(_scatter, targets[0]), streams)
             return
         rows = list(zip(batch, targets, exact, strict=True))
-        buffers = [t[0].memory if whole else _model.allocate(p.nbytes) for p, t, whole in rows]
+        buffers = [t[0].memory if whole else _layout.allocate(p.nbytes) for p, t, whole in rows]
         reader.read(bundle, batch, buffers, streams)
         for (piece, own, whole), buffer in zip(rows, buffers, strict=True):
             if not whole:
@@ -124,4 +124,4 @@ def fill_targets(reader: Reader, needed: Needs) -> None:
 
 def _scatter(targets: list[TargetShard], piece: Piece, buffer: Any) -> None:
     for target in targets:
-        _model.paste(target.array, target.box, piece.box, piece.view(buffer))
+        _layout.paste(target.array, target.box, piece.box, piece.view(buffer))

@@ -8,9 +8,10 @@ from typing import Any, Protocol, TypeVar
 
 from absl import logging
 
-from muster.checkpointing import _base, _model
+from muster.checkpointing import _base, _layout
 from muster.checkpointing._base import Damage, Unreachable
-from muster.checkpointing._model import (
+from muster.checkpointing._history import SaveInfo
+from muster.checkpointing._layout import (
     Box,
     Bytes,
     Description,
@@ -18,7 +19,6 @@ from muster.checkpointing._model import (
     Header,
     Layout,
     Piece,
-    SaveInfo,
     Shape,
     Spec,
 )
@@ -26,7 +26,7 @@ from muster.runtime._internal import printable
 
 _BATCH_BYTES = 8 << 20  # Small enough to be checksummed while it is still in the cache.
 _BATCH_PIECES = 4096
-LARGE = _model.BLOCK_BYTES  # A larger piece is read in blocks.
+LARGE = _layout.BLOCK_BYTES  # A larger piece is read in blocks.
 
 T = TypeVar("T")
 
@@ -125,7 +125,7 @@ class Reader:
 
     def _name(self, piece: Piece) -> str:
         ranges = ", ".join(f"{start}:{stop}" for start, stop in piece.box)
-        return f"{_model.label(self.layout.path_of(piece))}[{ranges}]"
+        return f"{_layout.label(self.layout.path_of(piece))}[{ranges}]"
 
     def pieces(self, bundle: int) -> list[Piece]:
         description = self.describe(bundle)
@@ -172,12 +172,12 @@ class Reader:
         self, bundle: int, spans: list[tuple[int, int]], buffers: list[memoryview]
     ) -> None:
         """Fills a buffer for each (offset, size), unverified. Only for the local tier."""
-        parts = [Piece(_model.NO_LEAF, (), "", 0, offset, size, size) for offset, size in spans]
+        parts = [Piece(_layout.NO_LEAF, (), "", 0, offset, size, size) for offset, size in spans]
         ask = lambda source: source.read(self.save.id, bundle, parts, buffers)  # noqa: E731
         self._from_any(bundle, self.contents(bundle), ask)
 
     def load(self, bundle: int, pieces: list[Piece]) -> list[Bytes]:
-        buffers = [_model.allocate(piece.nbytes) for piece in pieces]
+        buffers = [_layout.allocate(piece.nbytes) for piece in pieces]
         self.read(bundle, pieces, buffers)
         return buffers
 
@@ -205,12 +205,15 @@ class Reader:
         streams: int,
         into: memoryview | None = None,
     ) -> Source:
-        blocks, total = _model.blocks(piece, source.block_shape(bundle, piece)), _base.checksummer()
+        blocks, total = (
+            _layout.blocks(piece, source.block_shape(bundle, piece)),
+            _base.checksummer(),
+        )
         size, names, own = max(block.nbytes for block in blocks), [], threading.local()
 
         def read(block: Piece) -> memoryview:
             if into is None and not hasattr(own, "memory"):
-                own.memory = _model.allocate(size).data
+                own.memory = _layout.allocate(size).data
             memory: memoryview = own.memory if into is None else into[block.offset - piece.offset :]
             names.append(source.read(self.save.id, bundle, [block], [memory[: block.nbytes]]))
             return memory

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from muster.checkpointing import _base, _model
-from muster.checkpointing._model import (
+from muster.checkpointing import _base, _layout
+from muster.checkpointing._history import Entry
+from muster.checkpointing._layout import (
     Bytes,
     Description,
-    Entry,
     Header,
     ParityGroup,
     Piece,
@@ -40,7 +40,7 @@ def combine(
         firsts, lasts = padding.searchsorted([offsets, offsets + sizes])
         for i in np.flatnonzero(firsts < lasts):
             scratch[padding[firsts[i] : lasts[i]] + (places[i] - offsets[i])] = 0
-        for start, stop in _model.Spans(places, places + sizes):
+        for start, stop in _layout.Spans(places, places + sizes):
             total[start:stop] ^= scratch[start:stop]
 
 
@@ -65,7 +65,7 @@ class Rebuilt:
             return self._successor["covered"][bundle]
 
     def block_shape(self, bundle: int, piece: Piece) -> Shape:
-        return _model.block_shape(piece)
+        return _layout.block_shape(piece)
 
     @functools.cached_property
     def _stripes(self) -> Stripes:

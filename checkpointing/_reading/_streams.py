@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from muster.checkpointing import _base
-from muster.checkpointing._model import Piece
+from muster.checkpointing._layout import Piece
 from muster.checkpointing._reading import _reader
 from muster.checkpointing._reading._reader import Reader
 

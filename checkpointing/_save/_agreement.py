@@ -8,10 +8,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from muster.checkpointing import _base, _model
-from muster.checkpointing._base import BadNumbers, CheckpointError, CheckpointManagerOptions
+from muster.checkpointing import _base, _history
+from muster.checkpointing._base import BadNumbers, CheckpointError, CheckpointManagerOptions, Packed
+from muster.checkpointing._history import History, SaveInfo, UploadMark
+from muster.checkpointing._layout import Description, Encoded
 from muster.checkpointing._local import Manifest
-from muster.checkpointing._model import Description, Encoded, History, Packed, SaveInfo, UploadMark
 from muster.checkpointing._peers import SharedError, Via, Votes, gravest
 from muster.checkpointing._pytree import Plan
 from muster.checkpointing._save import _flaws, _parity, _revisions, _stages
@@ -147,7 +148,7 @@ class Agreement:
             snapshot.drain()
             staged.own.seal(snapshot.threads, find_flaws=options.reject_nan is not False)
             if options.reject_nan:
-                _flaws.refuse_any_nan(snapshot, staged.own.stock)
+                _flaws.refuse_any_nan(snapshot, staged.own.piece_map)
             if old := _revisions.replaced(history, save.step):
                 staged, news = _revisions.carry_over(tiers, staged, old)
             bundles = staged.own.finish(_describe(staged))
@@ -161,7 +162,7 @@ class Agreement:
             own,
             tree=plan.digest,
             private=bool(plan.private_positions) or staged.process_state is not None,
-            flaws=_flaws.report(staged.own.stock),
+            flaws=_flaws.report(staged.own.piece_map),
             news=news,
             distrust=own.distrust or staged.own.found_damage,
         )
@@ -169,7 +170,7 @@ class Agreement:
             return ballot
         save = replace(save, time=time.time(), metrics=staged.metrics())
         earlier = history.stored_after(history.uploading + history.owed) if own.upload else []
-        is_milestone = own.upload and _model.is_milestone(save, earlier, options.persistent)
+        is_milestone = own.upload and _history.is_milestone(save, earlier, options.persistent)
         return replace(
             ballot,
             metadata=staged.metadata,
@@ -200,8 +201,8 @@ class Agreement:
 
 
 def _describe(staged: StagedSave) -> dict[int, Description]:
-    plan, stock = staged.snapshot.plan, staged.own.stock
-    descriptions = {b: Description(checksums=stock.checksums_of(b)) for b in plan.pieces}
+    plan, piece_map = staged.snapshot.plan, staged.own.piece_map
+    descriptions = {b: Description(checksums=piece_map.checksums_of(b)) for b in plan.pieces}
     descriptions[plan.private_bundle] |= {
         "specs": plan.private_specs,
         "shardings": plan.private_shardings,

@@ -15,8 +15,8 @@ from muster.checkpointing._base import (
     Drift,
     SaveStats,
 )
-from muster.checkpointing._local import Filling, Kind, Slot
-from muster.checkpointing._model import Entry, UploadMark
+from muster.checkpointing._history import Entry, UploadMark
+from muster.checkpointing._local import Kind, Slot, SlotWriter
 from muster.checkpointing._peers import Via, Votes, failure
 from muster.checkpointing._save import _copies, _parity
 from muster.checkpointing._save._agreement import AgreedSave, Agreement, Ballot, Refused, problem
@@ -34,7 +34,7 @@ from muster.checkpointing._save._uploader import Uploader
 
 class CommittedSave(NamedTuple):
     entry: Entry
-    writers: dict[Kind, Filling]
+    writers: dict[Kind, SlotWriter]
 
 
 class Committer:
@@ -156,7 +156,7 @@ class Committer:
         self._ledger.commit(entry, mark)
         return committed
 
-    def _protect(self, agreed: AgreedSave) -> tuple[Filling, int]:
+    def _protect(self, agreed: AgreedSave) -> tuple[SlotWriter, int]:
         """Takes in what this process keeps for its peers, and counts the bytes received."""
         tiers, (staged, manifest, ballots) = self._tiers, agreed
         try:
@@ -168,14 +168,14 @@ class Committer:
 
     def _follow_up(self, stats: SaveStats, committed: CommittedSave, mark: UploadMark) -> None:
         ledger, uploads = self._ledger, self._uploads
-        stocks = {kind: writer.stock for kind, writer in committed.writers.items()}
+        piece_maps = {kind: writer.piece_map for kind, writer in committed.writers.items()}
         if mark == "keep" or ledger.history.overflow:
             uploads.finish()  # Uploads start only at a save, so a milestone waits here.
         with _base.phase(stats, "prune"):
-            self._slots.prune(ledger.history, stocks)
+            self._slots.prune(ledger.history, piece_maps)
             self._scrubber.scrub(committed.entry, committed.writers)
         uploads.start()
-        self._slots.prepare(ledger.history, stocks, uploads.wait(0))
+        self._slots.prepare(ledger.history, piece_maps, uploads.wait(0))
 
     def _report(self, step: int, error: BaseException, is_committed: bool) -> None:
         if not isinstance(error, Refused):

@@ -7,7 +7,7 @@ import shutil
 import psutil
 from absl import logging
 
-from muster.checkpointing import _local, _model
+from muster.checkpointing import _layout, _local
 from muster.checkpointing._base import LocalCheckpointOptions
 from muster.checkpointing._local import Lease
 from muster.checkpointing._peers import Topology
@@ -53,10 +53,10 @@ class Disk:
             room = shutil.disk_usage(directory).free + held
         except OSError:
             return None
-        private = _model.bundle_size(plan.pieces[plan.private_bundle])
-        slot = _model.slot_bytes(plan.layout, plan.routes, set(topology.disk_sharers), private)
+        private = _layout.bundle_size(plan.pieces[plan.private_bundle])
+        slot = _layout.slot_bytes(plan.layout, plan.routes, set(topology.disk_sharers), private)
         if topology.parity_hosts:
             slot += slot // (len(topology.parity_hosts) - 1)
         copies = len(plan.holders[plan.private_bundle])
-        text = _model.shortage(slot, room, copies, self.options, self.has_persistent)
+        text = _layout.shortage(slot, room, copies, self.options, self.has_persistent)
         return text and f"The local tier at {printable(directory)} {text}."

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from muster.checkpointing import _model
-from muster.checkpointing._base import BadNumbers, CheckpointError, Unreachable
-from muster.checkpointing._model import INFINITY, NAN, Entry, Packed, Stock, TargetShard
+from muster.checkpointing import _base, _layout
+from muster.checkpointing._base import BadNumbers, CheckpointError, Packed, Unreachable
+from muster.checkpointing._history import Entry
+from muster.checkpointing._layout import INFINITY, NAN, PieceMap, TargetShard
 from muster.checkpointing._peers import Group
 from muster.checkpointing._pytree import Contents, Plan, Snapshot
 from muster.checkpointing._save._tiers import Tiers
@@ -16,33 +17,38 @@ from muster.checkpointing._save._tiers import Tiers
 _ADVICE = "`restore` gives the last good step"
 
 
-def refuse_any_nan(snapshot: Snapshot, stock: Stock) -> None:
+def refuse_any_nan(snapshot: Snapshot, piece_map: PieceMap) -> None:
     """For `reject_nan=True`."""
     plan = snapshot.plan
-    paths = [plan.layout.path_of(plan.homes.pieces[n]) for n in np.flatnonzero(stock.flaws & NAN)]
+    paths = [
+        plan.layout.path_of(plan.homes.pieces[n]) for n in np.flatnonzero(piece_map.flaws & NAN)
+    ]
     paths += [
         plan.structure.paths[i]
         for i, encoded in snapshot.values.items()
-        if encoded[0] in ("float", "complex") and cmath.isnan(_model.decode_value(encoded))
+        if encoded[0] in ("float", "complex") and cmath.isnan(_layout.decode_value(encoded))
     ]
     if paths:
-        raise BadNumbers(f"{_model.label(paths[0])} holds a NaN. {_ADVICE}")
+        raise BadNumbers(f"{_layout.label(paths[0])} holds a NaN. {_ADVICE}")
 
 
-def report(stock: Stock) -> Packed:
+def report(piece_map: PieceMap) -> Packed:
     """The flaws of this process's arrays, for a ballot. A scalar is taken for a metric."""
-    pairs = [(stock.homes.pieces[n], int(stock.flaws[n])) for n in np.flatnonzero(stock.flaws)]
+    pairs = [
+        (piece_map.homes.pieces[n], int(piece_map.flaws[n]))
+        for n in np.flatnonzero(piece_map.flaws)
+    ]
     return _packed((piece.leaf, flaws) for piece, flaws in pairs if piece.box)
 
 
 def _packed(flaws: Iterable[tuple[int, int]]) -> Packed:
-    return _model.pack(sorted({4 * leaf + bits for leaf, bits in flaws}))
+    return _base.pack(sorted({4 * leaf + bits for leaf, bits in flaws}))
 
 
 def _joined(reports: Iterable[Packed]) -> dict[int, int]:
     """The flaws of each leaf of the table, over all processes."""
     flaws: dict[int, int] = collections.defaultdict(int)
-    for leaf, bits in sorted(divmod(n, 4) for packed in reports for n in _model.unpack(packed)):
+    for leaf, bits in sorted(divmod(n, 4) for packed in reports for n in _base.unpack(packed)):
         flaws[leaf] |= bits
     return dict(flaws)
 
@@ -66,7 +72,7 @@ class FlawCheck:
         before = self._before(plan, set(flaws), base, problem) if flaws else {}
         for leaf, bits in flaws.items():
             if new := bits & ~before.get(leaf, NAN | INFINITY):
-                name = _model.label(plan.layout.leaves[leaf].path)
+                name = _layout.label(plan.layout.leaves[leaf].path)
                 raise BadNumbers(
                     f"{problem}: {name} holds {'a NaN' if new & NAN else 'an infinity'}, and held "
                     f"none in the step before. {_ADVICE}. If that is intended, pass "
@@ -87,7 +93,7 @@ class FlawCheck:
             return {leaf: had[path] for leaf, path in paths.items() if path in had}
         if not base and not self.outside:
             return {}
-        group, own = self._group, _model.pack([])
+        group, own = self._group, _base.pack([])
         with group.together("earlier numbers", problem, group.store_timeout):
             own = self._read(plan, leaves, base)
         return _joined(packed for _, (packed,) in group.vote("earlier flaws", [own], list[Packed]))
@@ -97,10 +103,10 @@ class FlawCheck:
         try:
             contents = self._tiers.contents(base) if base else self.outside and self.outside()
             assert contents
-            numbers = {_model.dotted(leaf.path): n for n, leaf in contents.leaves.items()}
+            numbers = {_layout.dotted(leaf.path): n for n, leaf in contents.leaves.items()}
             found = []
             for piece in (piece for piece in plan.homes.pieces if piece.leaf in leaves):
-                if (number := numbers.get(_model.dotted(plan.layout.path_of(piece)))) is not None:
+                if (number := numbers.get(_layout.dotted(plan.layout.path_of(piece)))) is not None:
                     shape = plan.structure.specs[plan.positions[piece.leaf]].shape
                     found.append((piece.leaf, _flaws_of(contents, number, shape, piece.box)))
             return _packed(found)
@@ -110,10 +116,10 @@ class FlawCheck:
             return _packed([])
 
 
-def _flaws_of(contents: Contents, leaf: int, shape: _model.Shape, box: _model.Box) -> int:
+def _flaws_of(contents: Contents, leaf: int, shape: _layout.Shape, box: _layout.Box) -> int:
     spec = contents.leaves[leaf].spec
-    box = box if spec.shape == shape else _model.whole_box(spec.shape)
-    if not (size := spec.nbytes(_model.box_shape(box))):
+    box = box if spec.shape == shape else _layout.whole_box(spec.shape)
+    if not (size := spec.nbytes(_layout.box_shape(box))):
         return 0
-    contents.fill([target := TargetShard(leaf, box, spec.dtype, _model.allocate(size))])
-    return _model.flaws_in(target.memory[:size], spec.dtype)
+    contents.fill([target := TargetShard(leaf, box, spec.dtype, _layout.allocate(size))])
+    return _layout.flaws_in(target.memory[:size], spec.dtype)

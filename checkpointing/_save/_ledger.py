@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
 from muster.checkpointing._base import CheckpointManagerOptions
-from muster.checkpointing._model import Catalog, Entry, History, SaveInfo, UploadMark
+from muster.checkpointing._history import Catalog, Entry, History, SaveInfo, UploadMark
 
 
 class Ledger:

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from muster.checkpointing import _base, _model, _reading
-from muster.checkpointing._local import Filling, Manifest
-from muster.checkpointing._model import (
+from muster.checkpointing import _base, _history, _layout, _reading
+from muster.checkpointing._history import Entry, SaveInfo
+from muster.checkpointing._layout import (
     ABSENT,
     Bytes,
     Description,
-    Entry,
-    Homes,
     ParityGroup,
     Piece,
-    SaveInfo,
+    PieceOffsets,
     Spans,
     Stripes,
 )
+from muster.checkpointing._local import Manifest, SlotWriter
 from muster.checkpointing._peers import Peers, Reply, Topology
 from muster.checkpointing._pytree import Plan
 from muster.checkpointing._reading import Reader
@@ -38,16 +37,16 @@ class _Geometry:
         self.stripes, self.keeper = stripes, stripes.keeper_of(bundle)
         self.rows, self.recipes = list(stripes.units(bundle)), stripes.recipes(bundle)
         self.units = [(stripes.cuts[row], size) for row, (_, size) in stripes.units(bundle).items()]
-        self.homes = Homes(plan.layout, {bundle: _model.unit_pieces(self.units)})
+        self.homes = PieceOffsets(plan.layout, {bundle: _layout.unit_pieces(self.units)})
         self._spare: list[tuple[Bytes, Bytes]] = []
 
     @contextlib.contextmanager
     def buffers(self) -> Iterator[tuple[Bytes, Bytes]]:
-        size = min(self.homes.size, _model.LARGEST_UNIT)
+        size = min(self.homes.size, _layout.LARGEST_UNIT)
         try:
             pair = self._spare.pop()
         except IndexError:
-            pair = _model.allocate(size), _model.allocate(size)
+            pair = _layout.allocate(size), _layout.allocate(size)
         yield pair
         self._spare.append(pair)
 
@@ -71,15 +70,15 @@ class SpanServer:
         starts = homes.starts[request["bundle"]] + spans[:, 0]
         wanted = Spans(starts, starts + spans[:, 1]).overlaps(homes.offsets, homes.stops)
         with self._lock:
-            shared = np.flatnonzero(wanted & ~own.stock.fresh).tolist()
+            shared = np.flatnonzero(wanted & ~own.piece_map.fresh).tolist()
             numbers = [number for number in shared if number not in self._checked]
             for number, found in zip(numbers, own.take_checksums(numbers), strict=True):
-                if found != own.stock.checksums[number]:
+                if found != own.piece_map.checksums[number]:
                     self._mend(own, number)
                 self._checked.add(number)
         return self._tiers.peers.serve_slots(request)
 
-    def _mend(self, own: Filling, number: int) -> None:
+    def _mend(self, own: SlotWriter, number: int) -> None:
         assert self._last
         before = self._earlier["own"].homes
         old = before.keys[next(key for key, found in own.homes.keys.items() if found == number)]
@@ -89,7 +88,7 @@ class SpanServer:
 def _groups(topology: Topology, plan: Plan, save: SaveInfo) -> dict[int, ParityGroup]:
     """The group of every bundle, parity included."""
     if save.private not in plan.groups:
-        groups = _model.members_of(topology.parity_groups, plan.routes, save)
+        groups = _history.members_of(topology.parity_groups, plan.routes, save)
         plan.groups[save.private] = {b: g for g in groups for m in g for b in m.bundles + m.parity}
         plan.holders |= {save.parity_bundle(process): [process] for process in range(topology.size)}
     return plan.groups[save.private]
@@ -101,7 +100,7 @@ def entry(topology: Topology, plan: Plan, manifest: Manifest) -> Entry:
 
 def compute(
     tiers: Tiers, staged: StagedSave, manifest: Manifest, distrust: bool
-) -> tuple[Filling, int]:
+) -> tuple[SlotWriter, int]:
     """Adds the parity to the manifest. Returns its writer, and the bytes received.
 
     With `distrust`, some process has met damage, so it makes all the parity again.
@@ -115,25 +114,27 @@ def compute(
     if not geometry or (geometry.stripes.group, geometry.stripes.pieces) != (group, pieces):
         geometry = template.parity = _Geometry(plan, Stripes(group, pieces), own)
 
-    filling = staged.writer(tiers.local, "copies", geometry.homes)
-    filling.forget_damaged()
+    writer = staged.writer(tiers.local, "copies", geometry.homes)
+    writer.forget_damaged()
     streams = ["".join(reader.describe(b)["checksums"] for b in m.bundles).encode() for m in group]
-    old, origins = filling.old, [_model.fingerprint(r, streams) for r in geometry.recipes]
-    filling.stock.origins = origins
+    old, origins = writer.old, [_layout.fingerprint(r, streams) for r in geometry.recipes]
+    writer.piece_map.origins = origins
     stale = [
         unit
         for unit, origin in zip(geometry.homes.pieces, origins, strict=True)
         if distrust or origin != old.origins[unit.number] or old.slots[unit.number] == ABSENT
     ]
-    received = _make(peers, save, plan, geometry, filling, stale, distrust)
+    received = _make(peers, save, plan, geometry, writer, stale, distrust)
 
     description = Description(
-        checksums=filling.stock.checksums_of(own), cuts=geometry.stripes.cuts, units=geometry.units
+        checksums=writer.piece_map.checksums_of(own),
+        cuts=geometry.stripes.cuts,
+        units=geometry.units,
     )
     if own == group[geometry.keeper].parity[0]:
         description["covered"] = {b: reader.describe(b) for b in group[geometry.keeper - 1].bundles}
-    manifest.bundles = manifest.bundles | filling.finish({own: description})
-    return filling, received
+    manifest.bundles = manifest.bundles | writer.finish({own: description})
+    return writer, received
 
 
 def _make(
@@ -141,15 +142,15 @@ def _make(
     save: SaveInfo,
     plan: Plan,
     geometry: _Geometry,
-    filling: Filling,
+    writer: SlotWriter,
     stale: list[Piece],
     distrust: bool,
 ) -> int:
     """A unit that may well be as before is compared first, so that it is not held twice."""
-    old, stripes, received = filling.old, geometry.stripes, list[int]()
+    old, stripes, received = writer.old, geometry.stripes, list[int]()
     doubtful = {u.number for u in stale if distrust or old.origins[u.number] is None}
     doubtful = {number for number in doubtful if old.slots[number] != ABSENT}
-    filling.claim([unit.number for unit in stale if unit.number not in doubtful])
+    writer.claim([unit.number for unit in stale if unit.number not in doubtful])
     claiming = threading.Lock()
 
     def fetch(bundle: int, spans: Any, buffers: list[memoryview]) -> None:
@@ -157,7 +158,7 @@ def _make(
         received.append(sum(map(len, buffers)))
 
     def make(batch: list[Piece]) -> None:
-        terms, place = list[_model.Term](), 0
+        terms, place = list[_layout.Term](), 0
         for unit in batch:
             terms += stripes.terms_of_unit(geometry.keeper, geometry.rows[unit.number], place)
             place += unit.nbytes
@@ -165,13 +166,13 @@ def _make(
             _reading.combine(stripes, terms, fetch, total[:place], scratch)
             for unit in batch:
                 value, total = total[: unit.nbytes], total[unit.nbytes :]
-                filling.stock.checksums[unit.number] = _base.checksum(value)
+                writer.piece_map.checksums[unit.number] = _base.checksum(value)
                 if unit.number in doubtful:
-                    if filling.is_unchanged(unit.number, (...,), value):
+                    if writer.is_unchanged(unit.number, (...,), value):
                         continue
                     with claiming:
-                        filling.claim([unit.number])
-                filling.memory(unit.number)[: unit.nbytes] = value.data
+                        writer.claim([unit.number])
+                writer.memory(unit.number)[: unit.nbytes] = value.data
 
-    _base.in_parallel(make, list(_reading.batches(stale, _model.LARGEST_UNIT)), _STREAMS)
+    _base.in_parallel(make, list(_reading.batches(stale, _layout.LARGEST_UNIT)), _STREAMS)
     return sum(received)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from absl import logging
 
-from muster.checkpointing import _model, _reading
+from muster.checkpointing import _layout, _reading
 from muster.checkpointing._base import CheckpointError, Drift, Unreachable
-from muster.checkpointing._model import Box, Description, SaveInfo
+from muster.checkpointing._history import SaveInfo
+from muster.checkpointing._layout import Box, Description
 from muster.checkpointing._peers import Group, Peers
 from muster.checkpointing._pytree import Sampling
 from muster.checkpointing._save._staging import Template
@@ -50,7 +51,7 @@ class ReplicaCheck:
             logging.log_every_n_seconds(logging.WARNING, message, 600, error)
             return
         if strict and (shard := next(iter(drifts), None)):
-            self.suspect = shard, _model.label(template.plan.layout.leaves[shard[1]].path)
+            self.suspect = shard, _layout.label(template.plan.layout.leaves[shard[1]].path)
         paths = {template.plan.layout.leaves[leaf].path: p for (_, leaf, _), p in drifts.items()}
         if not (paths := {p: o for p, o in paths.items() if strict or p not in template.drifted}):
             return
@@ -58,7 +59,7 @@ class ReplicaCheck:
         own, theirs = self._name(self._index), self._name(next(iter(paths.values())))
         where = f"two devices of {own}" if own == theirs else f"{theirs} and {own}"
         text = (
-            f"the replicas of {_model.some_names(paths)} differ between {where}, although the "
+            f"the replicas of {_layout.some_names(paths)} differ between {where}, although the "
             f"sharding says that they are equal. {_ADVICE}"
         )
         if strict:

@@ -3,9 +3,9 @@
 import json
 from typing import Any, Literal
 
-from muster.checkpointing import _model
+from muster.checkpointing import _layout
 from muster.checkpointing._base import CheckpointError, Damage
-from muster.checkpointing._model import FOREIGN, Entry, History
+from muster.checkpointing._history import FOREIGN, Entry, History
 from muster.checkpointing._reading import Reader
 from muster.checkpointing._save._staging import StagedSave
 from muster.checkpointing._save._tiers import Tiers
@@ -46,9 +46,9 @@ def carry_over(tiers: Tiers, staged: StagedSave, first: Entry) -> tuple[StagedSa
 
 def _has_same_state(staged: StagedSave, first: Reader) -> bool:
     """As far as this process writes it."""
-    plan, stock, old = staged.snapshot.plan, staged.own.stock, first.layout
+    plan, piece_map, old = staged.snapshot.plan, staged.own.piece_map, first.layout
 
-    def outline(layout: _model.Layout) -> Any:
+    def outline(layout: _layout.Layout) -> Any:
         leaves = [(f.path, f.shard, f.spec and f.spec._replace(sharding=0)) for f in layout.leaves]
         return leaves, layout.maps, layout.table.empties
 
@@ -63,7 +63,7 @@ def _has_same_state(staged: StagedSave, first: Reader) -> bool:
         if specs[0] != specs[1] or json.dumps(own["values"]) != json.dumps(values):
             return False
     return all(
-        first.describe(bundle)["checksums"] == stock.checksums_of(bundle)
+        first.describe(bundle)["checksums"] == piece_map.checksums_of(bundle)
         for bundle, pieces in plan.pieces.items()
         if pieces
     )

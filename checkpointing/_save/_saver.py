@@ -13,7 +13,7 @@ from absl import logging
 from msgspec.structs import replace
 
 from muster import barrier
-from muster.checkpointing import _base, _model, _pytree
+from muster.checkpointing import _base, _history, _pytree
 from muster.checkpointing._base import (
     BadNumbers,
     CheckpointError,
@@ -22,8 +22,8 @@ from muster.checkpointing._base import (
     Task,
     Worker,
 )
-from muster.checkpointing._local import Reserves
-from muster.checkpointing._model import Catalog, History, StepView, UploadMark
+from muster.checkpointing._history import Catalog, History, StepView, UploadMark
+from muster.checkpointing._local import Preallocator
 from muster.checkpointing._peers import Votes, failure
 from muster.checkpointing._save import _revisions
 from muster.checkpointing._save._agreement import problem
@@ -47,7 +47,7 @@ _RECENT_SAVES = 100
 class Threads(NamedTuple):
     saving: Worker
     uploading: Worker
-    reserves: Reserves
+    preallocator: Preallocator
 
 
 class Saver:
@@ -74,7 +74,7 @@ class Saver:
         self.uploads = uploads = Uploader(tiers, votes, ledger, threads.uploading, self.stats)
         self._pacer = pacer = Pacer(options.local.max_overhead)
         self._stager = stager = Stager(tiers.local, tiers.peers.topology, options, pacer)
-        self._slots = slots = SlotBudget(tiers.local, threads.reserves, disk)
+        self._slots = slots = SlotBudget(tiers.local, threads.preallocator, disk)
         self._committer = Committer(
             tiers, votes, options, ledger, uploads, stager, pacer, slots, disk
         )
@@ -82,7 +82,7 @@ class Saver:
         self._task: Task | None = None  # The last task given to the `saving` thread.
         self._adding: Task | None = None  # The last that adds metrics. They must not pile up.
         self.is_trainer = False  # As opposed to a manager that only looks at the run.
-        self._unranked = _model.ranking(options.persistent) is not None  # Until it has warned.
+        self._unranked = _history.ranking(options.persistent) is not None  # Until it has warned.
         # When a step was last due for the store. A job that keeps restarting must not start anew.
         times = [save.time for save in self.ledger.history.persistent.values() if save.time]
         self.last_upload = time.monotonic() - max(0, time.time() - max(times, default=math.inf))
@@ -130,7 +130,7 @@ class Saver:
             self._committer.error = None
 
     def best(self) -> int | None:
-        if (rule := _model.ranking(self.view.options.persistent)) is None:
+        if (rule := _history.ranking(self.view.options.persistent)) is None:
             raise ValueError(
                 "best_step ranks by Orbax's BestN, but the options have none. Pass "
                 "PersistentCheckpointOptions(preservation_policy=ocp.checkpoint_managers.BestN(...))."
@@ -140,7 +140,7 @@ class Saver:
         if is_due or (self._task and self._task is self._adding):
             self.wait()  # Its metrics are process 0's, and arrive with the vote.
             history = self.ledger.history
-        return _model.best(history.stored_after(history.uploading + history.owed), rule)
+        return _history.best(history.stored_after(history.uploading + history.owed), rule)
 
     def wait(self, timeout: float = math.inf) -> bool:
         """Whether the local save in flight ends in time. It is not collective."""
@@ -259,7 +259,7 @@ class Saver:
                 f"{self._votes.saves.abandoned}\nClose it, and make a new one to go on."
             )
         if self.ledger.history.overflow and self.ledger.history.recorded:
-            with _base.phase(stats, "wait"), _runtime.holding("pauses"):
+            with _base.phase(stats, "wait"), _runtime.watchdog_paused():
                 self.call(f"save({step})", lambda _: self.uploads.make_room(problem(step)))
 
     def _hand_over(self, order: SaveOrder, staged: StagedSave | BaseException) -> Task:
@@ -303,7 +303,7 @@ class Saver:
                 uploads.amend(entry, save)
             return self.uploads.start_milestone(entry, any(failed)) or is_amended
 
-        with _runtime.holding("pauses"):
+        with _runtime.watchdog_paused():
             return bool(self.call(f"save({step}, force=True)", upload, int(bool(uploads.error))))
 
     def _add_metrics(self, step: int, metrics: Any) -> None:

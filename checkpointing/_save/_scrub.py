@@ -7,10 +7,11 @@ from collections.abc import Mapping
 import numpy as np
 from absl import logging
 
-from muster.checkpointing import _model
+from muster.checkpointing import _layout
 from muster.checkpointing._base import CheckpointError
-from muster.checkpointing._local import Filling, Kind
-from muster.checkpointing._model import ABSENT, Entry, Homes
+from muster.checkpointing._history import Entry
+from muster.checkpointing._layout import ABSENT, PieceOffsets
+from muster.checkpointing._local import Kind, SlotWriter
 from muster.checkpointing._reading import Reader
 from muster.checkpointing._save._tiers import Tiers
 from muster.runtime._internal import printable
@@ -28,21 +29,21 @@ class Scrubber:
         self._cursors: dict[Kind, int] = {}  # An offset among the homes, where checking goes on.
         self._credits: dict[Kind, float] = {}
 
-    def scrub(self, entry: Entry, writers: Mapping[Kind, Filling]) -> None:
+    def scrub(self, entry: Entry, writers: Mapping[Kind, SlotWriter]) -> None:
         """Checks some of the pieces that the save has not written, and repairs the damaged ones."""
         elapsed, self._checked_at = time.monotonic() - self._checked_at, time.monotonic()
         share, self.has_met_damage = max(1 / _ROUND_SAVES, elapsed / _ROUND_SECONDS), False
-        for kind, filling in writers.items():
-            numbers = self._next_turn(kind, filling, share)
-            for number, found in zip(numbers, filling.take_checksums(numbers), strict=True):
-                if found != filling.stock.checksums[number]:
+        for kind, writer in writers.items():
+            numbers = self._next_turn(kind, writer, share)
+            for number, found in zip(numbers, writer.take_checksums(numbers), strict=True):
+                if found != writer.piece_map.checksums[number]:
                     self.has_met_damage = True
-                    self._repair(entry, filling, number)
+                    self._repair(entry, writer, number)
 
-    def _next_turn(self, kind: Kind, filling: Filling, share: float) -> list[int]:
+    def _next_turn(self, kind: Kind, writer: SlotWriter, share: float) -> list[int]:
         """A piece that is larger than the budget is saved up for."""
-        homes, numbers = filling.homes, np.flatnonzero(~filling.stock.fresh)
-        if not len(numbers) or not filling.is_intact:
+        homes, numbers = writer.homes, np.flatnonzero(~writer.piece_map.fresh)
+        if not len(numbers) or not writer.is_intact:
             return []
         # A job that restarts often would otherwise check the same few every time.
         cursor = self._cursors.setdefault(kind, random.Random().randrange(homes.size))
@@ -54,20 +55,20 @@ class Scrubber:
         self._cursors[kind] = int(homes.offsets[numbers[count % len(numbers)]])
         return list(numbers[:count].tolist())
 
-    def _repair(self, entry: Entry, filling: Filling, number: int) -> None:
-        homes = filling.homes
+    def _repair(self, entry: Entry, writer: SlotWriter, number: int) -> None:
+        homes = writer.homes
         try:
-            mend(self._tiers.reader(entry), homes, number, filling.buffers([number]))
+            mend(self._tiers.reader(entry), homes, number, writer.buffers([number]))
         except CheckpointError as error:
-            filling.stock.slots[number] = ABSENT
-            name = _model.label(homes.layout.path_of(homes.pieces[number]))
+            writer.piece_map.slots[number] = ABSENT
+            name = _layout.label(homes.layout.path_of(homes.pieces[number]))
             message = "Cannot repair a shard of %s, so the next save writes it anew: %s"
             logging.warning(message, name, printable(error))
 
 
-def mend(reader: Reader, homes: Homes, number: int, buffers: list[memoryview]) -> None:
+def mend(reader: Reader, homes: PieceOffsets, number: int, buffers: list[memoryview]) -> None:
     """Reads a good copy of a piece over the damaged one, which mends every save that shares it."""
     reader.layout, piece = homes.layout, homes.pieces[number]
     reader.read(int(homes.bundle_of[number]), [piece], buffers)
-    name = _model.label(homes.layout.path_of(piece))
+    name = _layout.label(homes.layout.path_of(piece))
     logging.warning("Repaired a damaged shard of %s from another host.", name)

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from muster.checkpointing import _model, _pytree
-from muster.checkpointing._local import Kind, LocalTier, Reserves
-from muster.checkpointing._model import ABSENT, PATIENCE, History, Spans, Stock
+from muster.checkpointing import _layout, _pytree
+from muster.checkpointing._history import History
+from muster.checkpointing._layout import ABSENT, PATIENCE, PieceMap, Spans
+from muster.checkpointing._local import Kind, LocalTier, Preallocator
 from muster.checkpointing._pytree import Plan
 from muster.checkpointing._save._disk import Disk
 from muster.checkpointing._save._staging import Stager
@@ -15,8 +16,8 @@ from muster.checkpointing._save._staging import Stager
 class SlotBudget:
     """For the `saving` thread."""
 
-    def __init__(self, local: LocalTier, reserves: Reserves, disk: Disk) -> None:
-        self._local, self._reserves, self._disk = local, reserves, disk
+    def __init__(self, local: LocalTier, preallocator: Preallocator, disk: Disk) -> None:
+        self._local, self._preallocator, self._disk = local, preallocator, disk
         self._keep = disk.options.max_to_keep
         self._saves = 0
         self._needed_at: list[int] = []  # The last two saves at which an upload took a slot.
@@ -29,11 +30,11 @@ class SlotBudget:
         """
         last, before, *_ = [*self._needed_at[::-1], -2 * PATIENCE, -4 * PATIENCE]
         recurs = max(last - before, self._saves - last) <= PATIENCE
-        return _model.slot_count(
+        return _layout.slot_count(
             self._keep, is_upload_slow or recurs or len(history.held) > self._keep
         )
 
-    def prune(self, history: History, stocks: Mapping[Kind, Stock]) -> None:
+    def prune(self, history: History, piece_maps: Mapping[Kind, PieceMap]) -> None:
         self._local.mend()
         self._disk.lease.mend()
         self._saves += 1
@@ -42,20 +43,22 @@ class SlotBudget:
             self._needed_at = [*self._needed_at[-1:], self._saves]
         self._had_upload_slot = has_upload_slot
         self._local.prune(history.held, self._slots(history, False) - len(history.held))
-        self._reserves.trim({kind: s.homes.spans(s.heat > 0) for kind, s in stocks.items()})
+        self._preallocator.trim({kind: s.homes.spans(s.heat > 0) for kind, s in piece_maps.items()})
 
     def prepare(
-        self, history: History, stocks: Mapping[Kind, Stock], has_upload_ended: bool
+        self, history: History, piece_maps: Mapping[Kind, PieceMap], has_upload_ended: bool
     ) -> None:
         """Readies the next save's slot, and one more if the next commit is to free none."""
         oldest = history.kept[0]
         is_slow = not has_upload_ended and oldest in history.uploading and len(history.kept) > 1
         count = min(1 + is_slow, self._slots(history, is_slow) - len(history.held))
-        wanted = {k: (s.homes.size, s.homes.spans(s.heat == PATIENCE)) for k, s in stocks.items()}
-        self._reserves.prepare(count, wanted)
+        wanted = {
+            k: (s.homes.size, s.homes.spans(s.heat == PATIENCE)) for k, s in piece_maps.items()
+        }
+        self._preallocator.prepare(count, wanted)
 
     def give_back_spare_memory(self) -> None:
-        self._reserves.trim({})
+        self._preallocator.trim({})
 
     def prepare_first_save(
         self, stager: Stager, history: History, treedef: Any, leaves: list[Any]
@@ -82,7 +85,7 @@ class SlotBudget:
                 count = max(min(free, 1), slots - (len(local.slots) - free))
             else:
                 count = min(free, 1) if earlier else 1
-            self._reserves.prepare(count, wanted, slot)
+            self._preallocator.prepare(count, wanted, slot)
 
 
 def _received_size(plan: Plan, parity_hosts: int) -> int:
@@ -91,7 +94,7 @@ def _received_size(plan: Plan, parity_hosts: int) -> int:
         return plan.size // (parity_hosts - 1)
     layout = plan.layout
     return sum(
-        _model.bundle_size(
+        _layout.bundle_size(
             layout.shared_pieces(b) if b < layout.shared else plan.pieces[plan.private_bundle]
         )
         for b in plan.incoming

@@ -7,18 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from muster.checkpointing import _base, _model, _pytree
+from muster.checkpointing import _base, _layout, _pytree
 from muster.checkpointing._base import CheckpointManagerOptions, Damage, SaveStats
-from muster.checkpointing._local import Filling, Kind, LocalTier, Slot
-from muster.checkpointing._model import (
-    Blueprint,
-    Encoded,
-    History,
-    Homes,
-    Outline,
-    Stock,
-    UploadMark,
-)
+from muster.checkpointing._history import History, UploadMark
+from muster.checkpointing._layout import Blueprint, Encoded, Outline, PieceMap, PieceOffsets
+from muster.checkpointing._local import Kind, LocalTier, Slot, SlotWriter
 from muster.checkpointing._peers import Topology
 from muster.checkpointing._pytree import Plan, Rotation, Sample, Sampling, Snapshot, Structure
 from muster.checkpointing._save._pacing import Pacer
@@ -30,9 +23,9 @@ class Template:
     def __init__(self, plan: Plan, stage: Outline) -> None:
         self.plan = plan
         self.stage = stage  # Of the arrays that only this process has.
-        self.drifted: set[_model.Path] = set()  # The leaves whose replicas it has warned of.
+        self.drifted: set[_layout.Path] = set()  # The leaves whose replicas it has warned of.
         self.is_measured = False  # Whether its need has been compared with the disk.
-        self.received: Homes | None = None  # Of the last save's copies or parity.
+        self.received: PieceOffsets | None = None  # Of the last save's copies or parity.
         self.parity: Any = None  # What `_parity` keeps from save to save.
 
     @functools.cached_property
@@ -75,14 +68,14 @@ class StagedSave(NamedTuple):
     template: Template
     snapshot: Snapshot
     slot: Slot
-    own: Filling
-    earlier: dict[Kind, Stock]  # To share pieces with.
+    own: SlotWriter
+    earlier: dict[Kind, PieceMap]  # To share pieces with.
     process_state: Encoded | None
     metadata: Encoded | None
     metrics: Callable[[], str | None]
 
-    def writer(self, local: LocalTier, kind: Kind, homes: Homes) -> Filling:
-        return Filling(local, self.slot, kind, homes, self.earlier.get(kind))
+    def writer(self, local: LocalTier, kind: Kind, homes: PieceOffsets) -> SlotWriter:
+        return SlotWriter(local, self.slot, kind, homes, self.earlier.get(kind))
 
 
 class Stager:
@@ -91,14 +84,19 @@ class Stager:
     ) -> None:
         self._local, self._topology, self._options, self._pacer = local, topology, options, pacer
         self.template: Template | None = None  # It serves until the state's structure changes.
-        self._last: tuple[str, dict[Kind, Stock]] = "", {}  # The id and the stocks of a save.
+        self._last: tuple[str, dict[Kind, PieceMap]] = (
+            "",
+            {},
+        )  # The id and the piece maps of a save.
         self._doubts = 0  # Of the local tier, when `_last` was read from a manifest.
         self._rotation = Rotation()
         self._snapshot: Snapshot | None = None  # Of a save that has not been committed.
         self.compares_all = False  # Whether saves compare all the replicas, until one passes.
 
-    def note_commit(self, save: str, staged: StagedSave, writers: Mapping[Kind, Filling]) -> None:
-        self._last = save, {kind: writer.stock for kind, writer in writers.items()}
+    def note_commit(
+        self, save: str, staged: StagedSave, writers: Mapping[Kind, SlotWriter]
+    ) -> None:
+        self._last = save, {kind: writer.piece_map for kind, writer in writers.items()}
         self._snapshot, self.compares_all = None, False
         self._rotation.remember(staged.snapshot.sampling)
 
@@ -112,7 +110,7 @@ class Stager:
             snapshot.cancel()
         self._snapshot = None
 
-    def earlier(self, history: History) -> tuple[Slot | None, dict[Kind, Stock]]:
+    def earlier(self, history: History) -> tuple[Slot | None, dict[Kind, PieceMap]]:
         """The slot of the save that the next is to share with, and what it has."""
         local = self._local
         slots = local.holding(name := history.kept[-1].save.id) if history.kept else []
@@ -123,14 +121,14 @@ class Stager:
             self._last, self._doubts = ("", {}), local.doubts
             try:
                 with _base.parsing("a manifest"):
-                    self._last = name, slot.manifest.stocks(slot.number)
+                    self._last = name, slot.manifest.piece_maps(slot.number)
             except Damage:
                 return None, {}
         return slot, self._last[1]
 
     def draw(self, outline: Outline) -> Blueprint:
         local = self._options.local
-        return _model.draw(outline, self._topology.locations, 1 if local.parity else local.copies)
+        return _layout.draw(outline, self._topology.locations, 1 if local.parity else local.copies)
 
     def template_for(self, structure: Structure) -> Template:
         old, index = self.template, self._topology.index
@@ -164,9 +162,11 @@ class Stager:
         self, stats: SaveStats, history: History, passed: Passed, may_upload: bool
     ) -> StagedSave:
         state, process_state, metadata, metrics = passed
-        metadata = _model.encode_extra("custom_metadata", metadata, _model.LARGEST_METADATA)
+        metadata = _layout.encode_extra("custom_metadata", metadata, _layout.LARGEST_METADATA)
         metrics = _pytree.take_metrics(metrics, needed=self._topology.index == 0)
-        private = _model.encode_extra("process_state", process_state, _model.LARGEST_PROCESS_STATE)
+        private = _layout.encode_extra(
+            "process_state", process_state, _layout.LARGEST_PROCESS_STATE
+        )
         with _base.phase(stats, "snapshot"):
             leaves, treedef = jax.tree.flatten(state)
             template = self.template
@@ -181,13 +181,13 @@ class Stager:
             try:
                 sampling = self._sampling(template, leaves, may_upload)
                 earlier, slot = self._take_slot(history)
-                own = Filling(self._local, slot, "own", plan.homes, earlier.get("own"))
+                own = SlotWriter(self._local, slot, "own", plan.homes, earlier.get("own"))
                 snapshot = self._snapshot = Snapshot(plan, leaves, own, sampling, bound)
                 stats.bytes["snapshot"] = snapshot.size
                 snapshot.copy()
             except (RuntimeError, ValueError, TypeError):
                 for path, value in zip(plan.structure.paths, leaves, strict=True):
-                    _model.check_alive(path, value)
+                    _layout.check_alive(path, value)
                 raise
         if (pacer := self._pacer).budget:
             blocked = stats.seconds["wait"] + stats.seconds["snapshot"]
@@ -195,7 +195,7 @@ class Stager:
             pacer.observe(stats.step, blocked, blocked + pacer.background if is_typical else None)
         return StagedSave(template, snapshot, slot, own, earlier, private, metadata, metrics)
 
-    def _take_slot(self, history: History) -> tuple[dict[Kind, Stock], Slot]:
+    def _take_slot(self, history: History) -> tuple[dict[Kind, PieceMap], Slot]:
         """Also returns what the save can share."""
         if history.spared is not None:
             # With nothing to restore, a damaged manifest is the only trace of a commit.

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+from muster.checkpointing._formats import ForeignStep, StoredStep
+from muster.checkpointing._history import FOREIGN, Entry, Timeline
 from muster.checkpointing._local import LocalTier
-from muster.checkpointing._model import FOREIGN, Entry, Timeline
 from muster.checkpointing._peers import Peers
-from muster.checkpointing._persistent import ForeignStep, PersistentTier, StoredStep
 from muster.checkpointing._pytree import Contents
 from muster.checkpointing._reading import PrivateSummary, Reader, SaveContents, Source, with_parity
+from muster.checkpointing._store import PersistentTier
 
 
 @dataclasses.dataclass(frozen=True)

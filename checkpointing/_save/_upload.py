@@ -11,9 +11,9 @@ from absl import logging
 from muster import barrier
 from muster.checkpointing import _base
 from muster.checkpointing._base import CheckpointError, Permanent, SaveStats
-from muster.checkpointing._model import Entry
+from muster.checkpointing._formats import StepWriter, Storage, UploadPlace
+from muster.checkpointing._history import Entry
 from muster.checkpointing._peers import Group, failure
-from muster.checkpointing._persistent import StepWriter, Storage, UploadPlace
 from muster.checkpointing._save._replicas import ReplicaCheck, explaining
 from muster.checkpointing._save._tiers import Tiers
 

@@ -1,7 +1,7 @@
 """Deletes steps from every tier, at the user's request."""
 
 from muster.checkpointing._base import CheckpointError
-from muster.checkpointing._model import Catalog, SaveInfo
+from muster.checkpointing._history import Catalog, SaveInfo
 from muster.checkpointing._peers import Votes
 from muster.checkpointing._save import Saver, Tiers
 from muster.checkpointing._session import _survey

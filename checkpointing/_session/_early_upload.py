@@ -10,8 +10,8 @@ import time
 
 from muster import barrier
 from muster.checkpointing._base import CheckpointError
+from muster.checkpointing._history import Entry
 from muster.checkpointing._local import LocalTier
-from muster.checkpointing._model import Entry
 from muster.checkpointing._peers import Group
 from muster.checkpointing._save import Uploader
 from muster.checkpointing._session._preemption import PreemptionWatch
@@ -53,7 +53,7 @@ class EarlyUpload:
         history = self._uploads.outcome(0)[0]
         return not (entry.save.id in self._over or history.is_persistent(entry))
 
-    @_runtime.holding("rescues")
+    @_runtime.kept_alive()
     def _upload(self) -> None:
         history = self._uploads.outcome(0)[0]
         known = {e.save.id: e for e in (*history.kept, *history.owed, history.newest) if e}

@@ -7,7 +7,7 @@ compare what their slots hold, as after a restart. See "The end of a job" in doc
 
 import contextlib
 
-from muster.checkpointing import _model
+from muster.checkpointing import _history
 from muster.checkpointing._base import CheckpointError, Task
 from muster.checkpointing._peers import Votes
 from muster.checkpointing._save import Saver, Tiers
@@ -19,7 +19,7 @@ class LastUpload:
     def __init__(self, tiers: Tiers, votes: Votes, saver: Saver) -> None:
         self._tiers, self._votes, self._uploads = tiers, votes, saver.uploads
         self._key = f"muster/last-upload/{votes.job}"
-        self._task = Task(saver.thread, _runtime.holding("rescues")(self._upload))
+        self._task = Task(saver.thread, _runtime.kept_alive()(self._upload))
         assert votes.last_upload.tree
         votes.last_upload.tree.on_request = self._task.start
 
@@ -37,7 +37,7 @@ class LastUpload:
                 return coordinator.get(self._key, 0) is not None
         return self._task.started
 
-    @_runtime.holding("rescues")
+    @_runtime.kept_alive()
     def run(self) -> BaseException | None:
         """For the `saving` thread. Returns why a step is not persistent, if one is not."""
         history, _ = self._uploads.outcome()
@@ -58,7 +58,7 @@ class LastUpload:
             usable = [e for e in catalog.live if e.recoverable and e.save.id not in damaged]
             # The newest comes first, since the job may be about to be killed.
             wanted = [entry for entry in usable[-1:] if not entry.stored]
-            missed = _model.cut_short(usable, tier.options)
+            missed = _history.cut_short(usable, tier.options)
             wanted += [entry for entry in missed if entry not in wanted]
             ids = group.lead(
                 "choice", "Cannot upload", lambda: [e.save.id for e in wanted], list[str]

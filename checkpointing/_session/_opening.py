@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from muster.checkpointing import _base, _local, _model, _peers
+from muster.checkpointing import _base, _history, _local, _peers
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Worker
-from muster.checkpointing._local import Lease, LocalTier, Reserves
+from muster.checkpointing._local import Lease, LocalTier, Preallocator
 from muster.checkpointing._peers import Group, Peers, Votes
-from muster.checkpointing._persistent import PersistentTier
 from muster.checkpointing._save import Disk, Saver, Threads, Tiers
 from muster.checkpointing._session import _runs, _session, _survey
 from muster.checkpointing._session._session import Session
+from muster.checkpointing._store import PersistentTier
 from muster.runtime import _internal as _runtime
 
 
@@ -79,7 +79,7 @@ def _open(
     with group.together("threads", "Cannot start"):
         cleanups.append((saving := Worker("save")).stop)
         cleanups.append((uploading := Worker("upload")).stop)
-        cleanups.append((reserves := Reserves(local)).close)
+        cleanups.append((preallocator := Preallocator(local)).close)
         if speaks_for_host:
             _runs.deal_with_others(directory, run, options.local.remove_other_runs)
     peers = Peers(group, job, topology, secret, local)
@@ -87,7 +87,9 @@ def _open(
     tiers, votes = Tiers(local, peers, persistent), Votes(group, peers, job)
     catalog = _survey.survey(tiers, votes.saves, verify)
     disk = Disk(lease, run, topology, options.local, bool(persistent))
-    saver = Saver(tiers, votes, options, disk, Threads(saving, uploading, reserves), catalog, start)
+    saver = Saver(
+        tiers, votes, options, disk, Threads(saving, uploading, preallocator), catalog, start
+    )
     return Session(tiers, votes, saver, directory, cleanups)
 
 
@@ -97,7 +99,7 @@ def _agree_on_options(
     """Returns the job's id and secret."""
     own = _base.comparable_options(options)
     own["persistent_directory"] = str(persistent and persistent.store.root)
-    keys = (_model.new_id(), secrets.token_hex(32)) if group.index == 0 else None
+    keys = (_history.new_id(), secrets.token_hex(32)) if group.index == 0 else None
     (_, first), *others = group.vote("open", _Proposal(own, keys), _Proposal)
     for process, other in others:
         for name, expected in first.settings.items():

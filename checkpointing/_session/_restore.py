@@ -7,9 +7,10 @@ from typing import TypeVar, cast
 
 from absl import logging
 
-from muster.checkpointing import _base, _model, _reading
+from muster.checkpointing import _base, _history, _layout, _reading
 from muster.checkpointing._base import CheckpointError, Damage, Restored
-from muster.checkpointing._model import Catalog, Entry, Leeway, Mismatch, Path
+from muster.checkpointing._history import Catalog, Entry
+from muster.checkpointing._layout import MatchOptions, Mismatch, Path
 from muster.checkpointing._peers import Group, Reply, Votes, attempt
 from muster.checkpointing._pytree import Assembly, Target
 from muster.checkpointing._reading import PrivateSummary, SaveContents
@@ -43,7 +44,7 @@ def restore(
         saver.forget_bad_numbers()
         if restored:
             saver.resume(catalog, restored.step)
-        if target.tree is not None and (restored or not target.leeway.partial):
+        if target.tree is not None and (restored or not target.matching.partial):
             saver.prepare_first_save(restored.state if restored else target.tree)
         return restored
     except _Refusal:
@@ -103,7 +104,7 @@ def _together(group: Group, entry: Entry, name: str, work: Callable[[], T]) -> T
 
 def _read(tiers: Tiers, group: Group, entry: Entry, target: Target) -> Restored:
     save, process = entry.save, (group.index, group.size)
-    if save.timeline == _model.FOREIGN:
+    if save.timeline == _history.FOREIGN:
         return _together(
             group, entry, "read", lambda: Assembly(tiers.contents(entry), target).read(process)
         )
@@ -125,15 +126,15 @@ def _read(tiers: Tiers, group: Group, entry: Entry, target: Target) -> Restored:
         if save.private and group.index != 0:
             summary = tiers.peers[0].client.fetch({"ask": "summary"}, PrivateSummary)
         assembly = Assembly(SaveContents(reader, summary, process), target, in_stages=True)
-        return assembly.read(process), [] if target.leeway.partial else assembly.left_out
+        return assembly.read(process), [] if target.matching.partial else assembly.left_out
 
     if entry.save.private or not entry.recoverable:
         _together(group, entry, "summary", summarise)
     restored, left_out = _together(group, entry, "read", read)
     if any(leaf.holders for leaf in reader.layout.leaves):
         ballots = [set(paths) for _, paths in group.vote("stages", left_out, list[Path])]
-        if unused := sorted(set.intersection(*ballots), key=_model.dotted):
-            problem, *_ = _model.unmatched([], unused, Leeway())
+        if unused := sorted(set.intersection(*ballots), key=_layout.dotted):
+            problem, *_ = _layout.unmatched([], unused, MatchOptions())
             raise _Refusal(f"Cannot restore step {save.step}: {problem}")
     return restored
 

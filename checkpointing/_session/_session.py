@@ -153,9 +153,9 @@ class Session:
             )
         ending = decide_ending(now, group.timeout, group.store_timeout, self.tiers.peers.stall)
         if ending.stays_alive:
-            _runtime.hold("rescues", self, True)
+            _runtime.keep_alive(self, True)
             if self not in sessions:
-                _runtime.hold("rescues", self, False)
+                _runtime.keep_alive(self, False)
         return ending
 
     def _end(self, why: Cause, error: BaseException | None) -> Task:
@@ -205,7 +205,7 @@ class Session:
                 raise saver.error.__cause__  # Do not wait for a missing process a second time.
             while saver.meet("close") is None:
                 pass  # Another process was a save ahead, and that save has now failed.
-            with _runtime.holding("pauses"):
+            with _runtime.watchdog_paused():
                 saver.uploads.flush()
             if not saver.uploads.error:
                 self._sign_off(not unwinding or _runtime.is_clean_exit(unwinding))
@@ -249,7 +249,7 @@ class Session:
         """Safe to repeat, from any thread."""
         clean_up(self._cleanups)
         sessions.pop(self, None)
-        _runtime.hold("rescues", self, False)
+        _runtime.keep_alive(self, False)
 
 
 def clean_up(cleanups: list[Callable[[], None]]) -> None:

@@ -2,8 +2,8 @@
 
 from absl import logging
 
-from muster.checkpointing import _local, _model
-from muster.checkpointing._model import Catalog, Digest, Inventory, Listing
+from muster.checkpointing import _history, _local
+from muster.checkpointing._history import Catalog, Digest, Inventory, Listing
 from muster.checkpointing._peers import Group
 from muster.checkpointing._save import Tiers
 from muster.runtime._internal import printable
@@ -28,7 +28,7 @@ def survey(tiers: Tiers, group: Group, verify: bool = False, as_owner: bool = Fa
     digest, is_unconfirmed = group.reduce(
         "survey", problem, report, _Holdings, join, tuple[Digest, bool], group.store_timeout
     )
-    catalog = _model.catalog_from(digest)
+    catalog = _history.catalog_from(digest)
     # Before anything is pruned, every host must have recorded the commits that one has.
     if is_unconfirmed:
         with group.together("confirm", problem):
@@ -38,9 +38,9 @@ def survey(tiers: Tiers, group: Group, verify: bool = False, as_owner: bool = Fa
 
 def join(reports: list[_Holdings]) -> tuple[Digest, bool]:
     """Also returns whether a host has yet to record a commit."""
-    catalog = _model.join_catalog([inventory for inventory, _ in reports], reports[0][1])
+    catalog = _history.join_catalog([inventory for inventory, _ in reports], reports[0][1])
     committed = {entry.save.id for entry in catalog.known if entry.committed}
     holdings = (holding for inventory, _ in reports for holding in inventory.holdings)
-    return _model.digest_of(catalog), any(
+    return _history.digest_of(catalog), any(
         h.save.id in committed and not h.committed for h in holdings
     )

@@ -11,9 +11,9 @@ from absl import logging
 from muster.barrier import _internal as _barrier
 from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._peers import ScheduledSave, StepSchedule
-from muster.checkpointing._persistent import Answer, PersistentTier, Request
 from muster.checkpointing._save import Saver
 from muster.checkpointing._session._early_upload import EarlyUpload
+from muster.checkpointing._store import Answer, PersistentTier, Request
 from muster.runtime._internal import describe_error
 
 # All in seconds.

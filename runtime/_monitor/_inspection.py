@@ -10,7 +10,7 @@ import signal
 import time
 
 from muster.runtime._monitor._frames import describe_stack
-from muster.runtime._monitor._pulse import Pulse
+from muster.runtime._monitor._progress import ProgressPage
 
 # The process has registered `faulthandler` for it, whose handler needs no GIL.
 STACK_SIGNAL = signal.SIGRTMIN + 9
@@ -21,13 +21,13 @@ _HEAD_START = 0.2
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
-async def inspect(pid: int, stacks: int, pulse: Pulse) -> tuple[str, list[str]]:
+async def inspect(pid: int, stacks: int, progress_page: ProgressPage) -> tuple[str, list[str]]:
     """What is wrong with a process, if anything shows, and the frames of its main thread.
 
     `stacks` is the file to which its `faulthandler` writes.
     """
     state = _state(pid)
-    silent = time.monotonic() - pulse.awake > _PATIENCE
+    silent = time.monotonic() - progress_page.awake > _PATIENCE
     condition = {
         "T": "is stopped",
         "t": "is stopped by a debugger",

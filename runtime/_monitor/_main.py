@@ -14,7 +14,7 @@ from typing import Any
 from muster.runtime._monitor import _inspection, _verdict, _wire
 from muster.runtime._monitor._clock import Clock
 from muster.runtime._monitor._hub import Hub
-from muster.runtime._monitor._pulse import NO_STEP, Pulse
+from muster.runtime._monitor._progress import NO_STEP, ProgressPage
 from muster.runtime._monitor._timer import Stopwatch
 from muster.runtime._monitor._verdict import HANG_STATUS, Place, Verdict
 from muster.runtime._text import printable
@@ -32,8 +32,13 @@ _FOR_HUB = 5.0
 
 class Monitor:
     def __init__(self, pid: int, page: int, stacks: int, launcher: int) -> None:
-        self._pid, self._pulse, self._stacks, self._launcher = pid, Pulse.of(page), stacks, launcher
-        self._clock, self._stopwatch = Clock(), Stopwatch(self._pulse)
+        self._pid, self._progress, self._stacks, self._launcher = (
+            pid,
+            ProgressPage.of(page),
+            stacks,
+            launcher,
+        )
+        self._clock, self._stopwatch = Clock(), Stopwatch(self._progress)
         self._tasks: set[asyncio.Task[None]] = set()
         self._job: _wire.Message = {"process": 0, "size": 1}
         self._hub: Hub | None = None
@@ -92,7 +97,7 @@ class Monitor:
             match message.pop("kind"):
                 case "host":
                     self._hub = Hub(message["size"], message["token"], self._clock)
-                    self._pulse.port = await self._hub.listen(message["bind"])
+                    self._progress.port = await self._hub.listen(message["bind"])
                 case "join":
                     self._job, self._finished = message, False
                     self._link = self._spawn(self._listen_to_hub())
@@ -157,8 +162,8 @@ class Monitor:
                 self._carry_out(Verdict(*message["value"]), reporter=bool(self._hub))
 
     async def _place(self) -> Place:
-        step = None if self._pulse.step == NO_STEP else self._pulse.step
-        condition, frames = await _inspection.inspect(self._pid, self._stacks, self._pulse)
+        step = None if self._progress.step == NO_STEP else self._progress.step
+        condition, frames = await _inspection.inspect(self._pid, self._stacks, self._progress)
         return Place(_host(), condition, step, frames)
 
     async def _answer_place(self, question: int) -> None:
@@ -229,7 +234,7 @@ class Monitor:
     def _count_down(self, now: float) -> None:
         if self._gone:
             return
-        if self._pulse.rescues and not (self._loss and self._loss["dead"]):
+        if self._progress.last_uploads and not (self._loss and self._loss["dead"]):
             if self._ending:  # A last upload is under way, and the job is still whole.
                 self._ending = max(self._ending[0], now + _AFTER_RAISING), self._ending[1]
             return
@@ -246,8 +251,8 @@ class Monitor:
         if due or now >= self._loss_said:
             self._say_loss()
         status = self._ending[1] if self._ending and due else 0
-        if (incomplete, status) != (self._pulse.incomplete, self._pulse.exit_status):
-            self._pulse.incomplete, self._pulse.exit_status = incomplete, status
+        if (incomplete, status) != (self._progress.incomplete, self._progress.exit_status):
+            self._progress.incomplete, self._progress.exit_status = incomplete, status
             _wire.send(self._to_process, "look")
         if status:
             self._kill_at = min(self._kill_at, now + _TO_OBEY)

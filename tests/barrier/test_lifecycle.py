@@ -89,7 +89,7 @@ def test_no_thread_is_left_to_abort_the_exit_after_jax_has_been_shut_down(tmp_pa
         jax.distributed.shutdown()
         """
     statuses, outputs = run_to_the_end(write_script(tmp_path, source), 3)
-    assert statuses == [0, 0, 0] and "muster-presence" not in "".join(outputs), outputs
+    assert statuses == [0, 0, 0] and "muster-responder" not in "".join(outputs), outputs
 
 
 def test_survivors_log_the_barrier_and_the_dead_process_before_jax_aborts_them(tmp_path):

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from muster import barrier, testing
-from muster.barrier import _naming, _presence, _report, _threads
+from muster.barrier import _naming, _report, _responder, _threads
 from tests.barrier.simulation import Job
 from tests.helpers import logs
 
@@ -53,8 +53,8 @@ def check_that_a_long_report_is_read_only_on_demand(job):
 
 
 def check_that_an_earlier_answer_is_not_taken_for_a_new_one(job):
-    job.members[7].presence.stop()
-    with mock.patch.object(_presence, "_PATIENCE", 1.5):
+    job.members[7].responder.stop()
+    with mock.patch.object(_responder, "_PATIENCE", 1.5):
         error = job.fail(0, "one is deaf", 0.1)
     silent = {p: place.host for p, place in error.whereabouts.items() if place.state != "running"}
     assert list(silent) == [7] and f"process 7 ({silent[7]}) does not answer" in str(error)

@@ -101,7 +101,7 @@ def test_no_watchdog_cuts_short_an_upload_that_is_being_waited_for(tmp_path):
         """
         import os, time
         from muster import barrier, checkpointing, runtime
-        from muster.checkpointing._persistent._store import Store
+        from muster.checkpointing._base import Store
 
         def slowly(store, old, new, rename=Store.rename):
             time.sleep(3 * new.isdecimal())

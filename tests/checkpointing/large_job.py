@@ -2,8 +2,9 @@
 
 import collections
 
-from muster.checkpointing import _base, _model
-from muster.checkpointing._model import Cut, Holding, Inventory, Location, Outline, Part, Spec
+from muster.checkpointing import _base, _history, _layout
+from muster.checkpointing._history import Holding, Inventory
+from muster.checkpointing._layout import Cut, Location, Outline, Part, Spec
 from muster.checkpointing._peers import _topology
 from muster.checkpointing._session import _runs
 
@@ -27,18 +28,18 @@ def outline(hosts, leaves=1000):
 
 def inventories(blueprint, hosts, parity=None, lost=()):
     """Of two saves, with private bundles."""
-    timeline, shared = _model.Timeline.first(), len(blueprint.routes) - hosts
+    timeline, shared = _history.Timeline.first(), len(blueprint.routes) - hosts
     saves = [
-        _model.SaveInfo(f"{timeline.id}-{n}", timeline.id, n, hosts, shared, True) for n in (1, 2)
+        _history.SaveInfo(f"{timeline.id}-{n}", timeline.id, n, hosts, shared, True) for n in (1, 2)
     ]
     held, groups = collections.defaultdict(list), {}
     for bundle, route in enumerate(blueprint.routes):
         for process in route.writers + route.receivers:
             held[process].append(bundle)
     if parity:
-        sets = _model.parity_groups(locations(hosts), parity)
+        sets = _layout.parity_groups(locations(hosts), parity)
         for own, group in zip(
-            sets, _model.members_of(sets, blueprint.routes, saves[0]), strict=True
+            sets, _history.members_of(sets, blueprint.routes, saves[0]), strict=True
         ):
             for (process,) in own:
                 held[process].append(saves[0].parity_bundle(process))

@@ -22,8 +22,8 @@ from unittest import mock
 import numpy as np
 
 from muster.checkpointing import CheckpointError
+from muster.checkpointing._base import _files
 from muster.checkpointing._local import _slot
-from muster.checkpointing._persistent import _store
 from muster.checkpointing._save import _upload
 from tests.checkpointing import scenario as s
 
@@ -80,7 +80,7 @@ class Job:
 
         def change(self, *args):
             job = cls.live.get(key(self))
-            if job and owner is _store.Store:
+            if job and owner is _files.Store:
                 time.sleep(job.delay)
                 assert job.running.wait(60)
             with cls.changing:
@@ -236,7 +236,7 @@ def run(root, seeds, length=8):
     tally = collections.Counter()
     with contextlib.ExitStack() as stack:
         for name in ("write", "rename", "delete"):
-            stack.enter_context(Job.hook(_store.Store, name, lambda store: store))
+            stack.enter_context(Job.hook(_files.Store, name, lambda store: store))
         for name in ("write", "commit", "free"):
             stack.enter_context(Job.hook(_slot.Slot, name, lambda slot: slot.stem.parent.parent))
         stack.enter_context(mock.patch.object(_upload, "_PAUSES", (0, 0)))

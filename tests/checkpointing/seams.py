@@ -5,22 +5,22 @@ from unittest import mock
 
 import jax
 
+from muster.checkpointing._base import _files
 from muster.checkpointing._peers import _slot_access
-from muster.checkpointing._persistent import _store
 from muster.checkpointing._save import _upload
 
 
 @contextlib.contextmanager
 def store_that(before_each_write):
     """Calls a function with the path of each small file that this process writes to the store."""
-    write = _store.Store.write
+    write = _files.Store.write
 
     def changed(self, path, *rest):
         before_each_write(path)
         write(self, path, *rest)
 
     with (
-        mock.patch.object(_store.Store, "write", changed),
+        mock.patch.object(_files.Store, "write", changed),
         mock.patch.object(_upload, "_PAUSES", (0, 0)),
     ):
         yield

@@ -13,7 +13,8 @@ import pytest
 
 from muster import barrier, testing
 from muster.checkpointing import BadNumbers, orbax_compat
-from muster.checkpointing._persistent import _orbax_item, _store
+from muster.checkpointing._base import _files
+from muster.checkpointing._formats import _orbax_item
 from tests.checkpointing import scenario as s
 
 pytestmark = pytest.mark.compat
@@ -125,11 +126,11 @@ def test_a_persistent_step_keeps_its_dataset_until_its_successor_is_published(tm
     local = orbax_compat.LocalCheckpointOptions(save_interval_steps=1)
     settings = {"options": orbax_compat.CheckpointManagerOptions(local=local, persistent=tier)}
     settings["persistent_non_replicated_directory"] = tmp_path / "data"
-    over, write = threading.Event(), _store.Store.write
+    over, write = threading.Event(), _files.Store.write
     with manager(tmp_path, **settings) as opened:
         opened.save(5, both(5))
         opened.wait_until_finished()
-        with mock.patch.object(_store.Store, "write", lambda *a: over.wait(60) and write(*a)):
+        with mock.patch.object(_files.Store, "write", lambda *a: over.wait(60) and write(*a)):
             for step in range(6, 14):
                 opened.save(step, both(step))
             kept = s.stored_steps(tmp_path), (tmp_path / "data" / "5").exists()
@@ -193,7 +194,7 @@ def test_chunk_byte_size_shapes_the_stored_chunks(tmp_path):
         opened.save(
             0, ocp.args.Composite(state=ocp.args.PyTreeSave(arrays(0), save_args=save_args))
         )
-    (rows,) = _orbax_item.Item(_store.Store(str(tmp_path / "store"), 60), "0/default").open(
+    (rows,) = _orbax_item.Item(_files.Store(str(tmp_path / "store"), 60), "0/default").open(
         ["rows"]
     )
     assert 4 * np.prod(rows.chunk_layout.read_chunk.shape) <= 64

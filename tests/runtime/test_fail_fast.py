@@ -78,7 +78,7 @@ def test_a_process_that_is_slow_to_finalise_still_exits_with_status_1(tmp_path):
 # In each of these jobs, the processes do nothing but wait for 8 s or more.
 IDLE = {
     "rescue": """
-        from muster.checkpointing._persistent._store import Store
+        from muster.checkpointing._base import Store
 
         def slowly(store, old, new, rename=Store.rename):
             time.sleep(8 * (new == "0"))

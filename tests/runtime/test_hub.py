@@ -12,7 +12,7 @@ import pytest
 from muster.runtime._monitor import _wire
 from muster.runtime._monitor._hub import Hub
 from muster.runtime._monitor._main import Monitor
-from muster.runtime._monitor._pulse import Pulse, new_page
+from muster.runtime._monitor._progress import ProgressPage, new_page
 from muster.runtime._monitor._verdict import Place, Timer, Verdict
 
 
@@ -84,9 +84,9 @@ def test_a_monitor_counts_as_missing_6_s_after_its_ping_was_due(size, limit):
 )
 def test_a_large_job_pings_seldom_but_a_stalled_monitor_never_ends_for_it(size, stalled, pings):
     page, sent = new_page(), []
-    pulse, monitor = Pulse.of(page), Monitor(os.getpid(), page, -1, -1)
+    progress_page, monitor = ProgressPage.of(page), Monitor(os.getpid(), page, -1, -1)
     os.close(page)
-    pulse.progressed, pulse.end_after = time.monotonic(), float(stalled)
+    progress_page.progressed, progress_page.end_after = time.monotonic(), float(stalled)
     monitor._job, monitor._clock = {"process": 1, "size": size}, lambda: tick / 8
     monitor._to_hub = mock.Mock(is_closing=lambda: False, write=sent.append)
     monitor._spawn = lambda _: pytest.fail("it has given up on the hub")
@@ -96,4 +96,4 @@ def test_a_large_job_pings_seldom_but_a_stalled_monitor_never_ends_for_it(size, 
         if _wire.encode("ping") in sent[before:]:  # A hub that finds the stall excused only pongs.
             monitor._obey({"kind": "pong", "silence": False})
     assert [json.loads(line)["kind"] for line in sent].count("ping") == pings
-    assert not pulse.incomplete
+    assert not progress_page.incomplete

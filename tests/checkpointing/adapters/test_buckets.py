@@ -3,16 +3,16 @@
 import pytest
 
 from muster import testing
-from muster.checkpointing import _persistent
+from muster.checkpointing import _base, _store
 
 
 def set_aside(url):
     """Without Orbax, which given a gs:// path calls a Google service that has no emulator."""
-    store, files = _persistent.Store(url, 60), ["commit_success.txt", "state/d/1"]
+    store, files = _base.Store(url, 60), ["commit_success.txt", "state/d/1"]
     for path in files:
         for step in ("8", "80"):
             store.write(f"{step}/{path}", path.encode())
-    _persistent.set_aside(store, "8")
+    _store.set_aside(store, "8")
     (folder,) = store.directories("muster-abandoned")
     assert store.directories() == ["80", "muster-abandoned"]
     assert [store.read(f"muster-abandoned/{folder}/8/{path}").decode() for path in files] == files

@@ -12,7 +12,7 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import CheckpointError, PersistentCheckpointOptions, _base
-from muster.checkpointing._protocol import _commit
+from muster.checkpointing._save import _agreement
 from tests.checkpointing import scenario as s
 from tests.checkpointing.adapters.both import V0, V1, crashing, either, either_ranked
 from tests.helpers import ROOT, logs
@@ -336,7 +336,9 @@ def test_a_failed_save_is_raised_once_the_last_good_step_is_persistent(tmp_path)
     trainer = V0(tmp_path, max_to_keep=1)
     trainer.train([1])
     trainer.wait()
-    with mock.patch.object(_commit, "_offer", side_effect=OSError(errno.EIO, "broken")):
+    with mock.patch.object(
+        _agreement.Agreement, "_offer", side_effect=OSError(errno.EIO, "broken")
+    ):
         trainer.train([2])
         with pytest.raises(CheckpointError, match="Cannot save step 2"):
             trainer.manager.close()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from muster import barrier, checkpointing, testing
-from muster.checkpointing import CheckpointError, LocalCheckpointOptions, _model
+from muster.checkpointing import CheckpointError, LocalCheckpointOptions, _layout
 from muster.checkpointing._base import EVENT, PHASES
 from tests.checkpointing import scenario as s
 from tests.helpers import logs, need
@@ -95,7 +95,7 @@ def test_every_option_that_is_advised_fits(seed):
     rng = random.Random(seed)
     copies, keep, share, room = (rng.randint(1, most) for most in (3, 5, 100, 1500))
     options = LocalCheckpointOptions(copies=copies, max_to_keep=keep)
-    text = _model.shortage(share * copies, room, copies, options, True)
+    text = _layout.shortage(share * copies, room, copies, options, True)
     assert (text is None) == ((keep + 2) * copies * share <= room)
     advised = re.findall(r"Options\((?:copies=(\d))?(?:, )?(?:max_to_keep=(\d))?\)", text or "")
     assert all((int(k or keep) + 2) * int(c or copies) * share <= room for c, k in advised)

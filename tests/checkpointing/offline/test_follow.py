@@ -11,7 +11,8 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import follow
-from muster.checkpointing._persistent import Claim, Notes, Store
+from muster.checkpointing._base import Store
+from muster.checkpointing._store import Claim, Notes
 from tests.checkpointing import scenario as s
 from tests.helpers import command, logs, until, write_script
 

@@ -20,9 +20,10 @@ from etils import epath
 
 from muster import testing
 from muster.checkpointing import CheckpointError, load
-from muster.checkpointing._persistent import _store, _stored_step
+from muster.checkpointing._base import _files
+from muster.checkpointing._formats import _stored_step
 from tests.checkpointing import scenario as s
-from tests.checkpointing.persistent.test_orbax import rich_state
+from tests.checkpointing.formats.test_orbax import rich_state
 from tests.checkpointing.test_format import FIXTURES, contents, fixture_state
 from tests.helpers import MUSTER, command
 
@@ -260,7 +261,7 @@ def load_alone_and_together(root):
         load(root / "store", s.state(0) | {"rows": 0} if me else s.state(0), partial=True)
     with pytest.raises(ValueError, match="saved shardings span processes"):
         load(root / "store", {"rows": jax.ShapeDtypeStruct((24, 5), np.float32)}, partial=True)
-    failing = mock.patch.object(_store.Store, "_kvstore", side_effect=OSError("unplugged"))
+    failing = mock.patch.object(_files.Store, "_kvstore", side_effect=OSError("unplugged"))
     with (
         failing if me else contextlib.nullcontext(),
         pytest.raises(CheckpointError, match="unplugged"),

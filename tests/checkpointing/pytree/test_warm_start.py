@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from muster import checkpointing, testing
-from muster.checkpointing import _model
+from muster.checkpointing import _layout
 from tests.checkpointing import scenario as s
 
 
@@ -137,10 +137,13 @@ def test_a_plain_tree_is_rebuilt_from_its_paths_and_a_rename_can_be_undone(seed)
         return children if rng.random() < 0.5 else dict(zip(["a", "ab", "c.d"], children))  # noqa: B905
 
     state = {"top": tree(4)}
-    leaves = [(_model.path_of(k), v) for k, v in jax.tree.leaves_with_path(state)]
-    assert _model.plain_tree(leaves, []) == state
+    leaves = [(_layout.path_of(k), v) for k, v in jax.tree.leaves_with_path(state)]
+    assert _layout.plain_tree(leaves, []) == state
     path = rng.choice(leaves)[0]
-    old = _model.dotted(path[: rng.randint(1, len(path))])
-    there, back = _model.Leeway(rename={old: "x.y"}), _model.Leeway(rename={"x.y": old})
+    old = _layout.dotted(path[: rng.randint(1, len(path))])
+    there, back = (
+        _layout.MatchOptions(rename={old: "x.y"}),
+        _layout.MatchOptions(rename={"x.y": old}),
+    )
     assert there.moved(path)[:2] == ("x", "y")
-    assert all(_model.dotted(back.moved(there.moved(p))) == _model.dotted(p) for p, _ in leaves)
+    assert all(_layout.dotted(back.moved(there.moved(p))) == _layout.dotted(p) for p, _ in leaves)

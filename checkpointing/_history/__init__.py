@@ -1,0 +1,32 @@
+"""Which saves there are, which of them count, and which the store must get or may drop.
+
+It holds values and pure functions, and touches no file and no other process.
+"""
+
+from muster.checkpointing._history._catalog import (
+    Catalog,
+    Entry,
+    Holding,
+    Inventory,
+    Listing,
+    UploadMark,
+    join_catalog,
+    members_of,
+)
+from muster.checkpointing._history._digest import Digest, catalog_from, digest_of
+from muster.checkpointing._history._history import History
+from muster.checkpointing._history._retention import (
+    best,
+    cut_short,
+    is_milestone,
+    ranking,
+    retained,
+)
+from muster.checkpointing._history._step_view import StepView
+from muster.checkpointing._history._timeline import (
+    FOREIGN,
+    LARGEST_STEP,
+    SaveInfo,
+    Timeline,
+    new_id,
+)

@@ -1,0 +1,72 @@
+"""What the getters answer. It changes only inside collective calls, alike on every process."""
+
+import dataclasses
+import functools
+from typing import Self
+
+from muster.checkpointing._base import CheckpointManagerOptions
+from muster.checkpointing._history._catalog import UploadMark
+from muster.checkpointing._history._history import History
+from muster.checkpointing._history._retention import foreseen
+
+
+@dataclasses.dataclass(frozen=True)
+class StepView:
+    options: CheckpointManagerOptions
+    has_persistent: bool
+    history: History
+    interval: int = 1  # For `max_overhead`.
+    last_due: int | None = None  # The last step that was due for the persistent tier.
+    accepted: int | None = None  # A save whose outcome is not known everywhere yet.
+    wanted: UploadMark = None  # How the clock or a request wants the next step uploaded.
+
+    def settled(self, history: History, interval: int) -> Self:
+        return dataclasses.replace(self, history=history, interval=interval, accepted=None)
+
+    def accepting(self, step: int, force: bool, upload: bool) -> Self:
+        history, due = self.history.before(step, force), step if upload else self.last_due
+        return dataclasses.replace(self, history=history, accepted=step, last_due=due, wanted=None)
+
+    def wanting(self, mark: UploadMark) -> Self:
+        return dataclasses.replace(self, wanted="keep" if self.wanted == "keep" else mark)
+
+    @functools.cached_property
+    def persistent(self) -> list[int]:
+        """The persistent steps, as they will be after the running upload and its retention."""
+        if uploading := self.history.uploading:
+            return foreseen(self.history.stored_after(uploading), self.options.persistent)
+        return list(self.history.persistent)
+
+    def held(self) -> set[int]:
+        """Every step that a restart could find, including those about to be deleted."""
+        history = self.history
+        entries = (*history.kept, *history.owed, *history.uploading)
+        return {*self.steps(), *history.persistent, *(entry.save.step for entry in entries)}
+
+    def local_steps(self) -> list[int]:
+        steps = [entry.save.step for entry in self.history.kept]
+        steps += [] if self.accepted is None or self.accepted in steps else [self.accepted]
+        return steps[-self.options.local.max_to_keep :]
+
+    def steps(self) -> list[int]:
+        return sorted({*self.local_steps(), *self.persistent})
+
+    def latest(self) -> int | None:
+        return max(self.local_steps()[-1:] + self.persistent[-1:], default=None)
+
+    def local_due(self, step: int) -> bool:
+        options, latest = self.options.local, max(self.local_steps(), default=None)
+        if options.should_save_fn:
+            return bool(options.should_save_fn(step, latest))
+        if options.max_overhead:
+            return latest is None or step - latest >= self.interval
+        return step % options.save_interval_steps == 0
+
+    def upload_due(self, step: int) -> bool:
+        options = self.options.persistent
+        if self.wanted:
+            return True
+        if self.has_persistent and options.should_save_fn:
+            earlier = self.persistent[-1:] + ([] if self.last_due is None else [self.last_due])
+            return bool(options.should_save_fn(step, max(earlier, default=None)))
+        return self.has_persistent and step % options.save_interval_steps == 0

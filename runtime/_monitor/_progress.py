@@ -1,0 +1,63 @@
+"""The memory that a process shares with its monitor, and with `muster run`."""
+
+import ctypes
+import mmap
+import os
+from typing import Self
+
+PAGE = 4096
+NO_STEP = -1
+
+_CLOSE_ON_EXEC, _MAP_FIXED = 1, 0x10
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class ProgressPage(ctypes.Structure):
+    """Times are on `time.monotonic`. A time or a limit of 0 means that there is none."""
+
+    _fields_ = (
+        # Written by the process.
+        ("step", ctypes.c_int64),  # The last one that was finished or restored.
+        ("progressed", ctypes.c_double),
+        ("report_after", ctypes.c_double),  # The limits of the open `watchdog` blocks.
+        ("end_after", ctypes.c_double),
+        ("changed", ctypes.c_double),  # When a block last began or ended.
+        ("pauses", ctypes.c_int64),  # Open calls of Muster's that have timeouts of their own.
+        ("last_uploads", ctypes.c_int64),  # Last uploads, for which the process must stay alive.
+        ("awake", ctypes.c_double),  # When a background thread last got the GIL.
+        ("restoring", ctypes.c_double),
+        ("restored", ctypes.c_double),
+        ("restored_step", ctypes.c_int64),
+        # Written by the launcher.
+        ("hang_timeout", ctypes.c_double),
+        ("start_timeout", ctypes.c_double),
+        # Written by the monitor.
+        ("port", ctypes.c_int64),  # Where the hub listens.
+        ("incomplete", ctypes.c_bool),  # The job lacks a process.
+        ("exit_status", ctypes.c_int64),  # The process must exit now.
+    )
+
+    @classmethod
+    def of(cls, page: int) -> Self:
+        return cls.from_buffer(mmap.mmap(page, PAGE))
+
+    def move_to(self, page: int) -> None:
+        """Maps another page at the same address, so that all references to this object follow."""
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        _libc.mmap(ctypes.byref(self), ctypes.c_size_t(PAGE), access, flags, page, ctypes.c_long(0))
+
+
+def memory_file() -> int:
+    """Through libc, since the Python of conda-forge lacks `os.memfd_create`."""
+    if (descriptor := _libc.memfd_create(b"muster", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
+def new_page() -> int:
+    """The descriptor of a fresh progress page."""
+    page = memory_file()
+    os.ftruncate(page, PAGE)
+    progress_page = ProgressPage.of(page)
+    progress_page.step = progress_page.restored_step = NO_STEP
+    return page
