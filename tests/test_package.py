@@ -13,7 +13,7 @@ EXPORTS = {
     "barrier": "BarrierError BarrierTimeout WaitTimes Whereabouts all_gather barrier_sync_fn "
     "broadcast detect_divergence progress scope stragglers unique_name wait wait_async wait_times "
     "watchdog",
-    "checkpointing": "CheckpointError CheckpointManager CheckpointManagerOptions "
+    "checkpointing": "BadNumbers CheckpointError CheckpointManager CheckpointManagerOptions "
     "LocalCheckpointOptions PersistentCheckpointOptions Restored SaveStats follow load",
     "testing": "Delay Kill Killed ProcessFailure damage_file isolated_barriers multiprocess "
     "reuse_processes run wipe_host",
