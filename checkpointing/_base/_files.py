@@ -16,7 +16,8 @@ import fsspec.asyn
 import tensorstore as ts
 from absl import logging
 
-from muster.checkpointing._base import CheckpointError, Conflict, Damage, Unreachable, _gcs
+from muster.checkpointing._base import _gcs
+from muster.checkpointing._base._errors import CheckpointError, Conflict, Damage, Unreachable
 from muster.runtime import _internal as _runtime
 
 # The version that tensorstore gives a file that does not exist.

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from typing import Any, NamedTuple
 
-from muster.checkpointing import _base
+from muster.checkpointing._base._parallel import in_parallel
 
 _layouts: dict[str, "BucketLayout"] = {}
 
@@ -43,4 +43,4 @@ def remove_empty_folders(filesystem: Any, bucket: str, path: str, timeout: float
 
     deepest_first = sorted({*names, f"{path}/"}, key=lambda name: -name.count("/"))
     for _, level in itertools.groupby(deepest_first, lambda name: name.count("/")):
-        _base.in_parallel(remove, list(level))
+        in_parallel(remove, list(level))

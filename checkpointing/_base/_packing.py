@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from muster.checkpointing._base import LARGEST_RECORD
+from muster.checkpointing._base._records import LARGEST_RECORD
 
 Packed = list[int] | str
 _SHORT = 32  # A list of no more numbers stays readable.
