@@ -3,7 +3,7 @@
 from muster.barrier._divergence import detect_divergence
 from muster.barrier._errors import BarrierError, BarrierTimeout, Whereabouts
 from muster.barrier._exchange import all_gather, broadcast
-from muster.barrier._scope import scope
+from muster.barrier._naming import scope
 from muster.barrier._timing import WaitTimes, stragglers, wait_times
 from muster.barrier._wait import barrier_sync_fn, unique_name, wait, wait_async
 from muster.barrier._watchdog import progress, watchdog

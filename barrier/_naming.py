@@ -1,14 +1,18 @@
 """Names: scope / (explicit name, else call site) / members / count."""
 
+import contextlib
+import contextvars
 import hashlib
 import itertools
 import json
 import os
 import sys
+import threading
 import types
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
+from muster.barrier import _threads
 from muster.runtime._internal import check_integer, describe_processes, printable
 
 LONGEST_NAME = 1024
@@ -16,6 +20,9 @@ _MOST_SITES = 4096
 
 Scope = tuple[str, ...]
 Members = tuple[int, ...] | None  # None is everyone.
+current_scope: contextvars.ContextVar[Scope] = contextvars.ContextVar("muster_scope", default=())
+
+T = TypeVar("T")
 
 
 class CallSite(NamedTuple):
@@ -106,3 +113,32 @@ def members(processes: Iterable[int], index: int, size: int) -> Members:
             f"{describe_processes(chosen)}. Only members may call it."
         )
     return None if len(chosen) == size else tuple(sorted(chosen))
+
+
+@contextlib.contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Gives the barriers inside the `with` block names of their own. Scopes nest.
+
+    A scope is a context variable: asyncio tasks inherit it, and a thread of your own joins it
+    through `contextvars.copy_context().run`, or by entering the same scopes itself.
+    """
+    _threads.note_use(threading.current_thread())
+    with scope_at((*current_scope.get(), checked("A scope", name))):
+        yield
+
+
+@contextlib.contextmanager
+def scope_at(path: Scope) -> Iterator[None]:
+    """Enters a scope by its whole path, wherever the caller is."""
+    token = current_scope.set(path)
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+def run_in_scope(path: Scope, work: Callable[[], T]) -> T:
+    """Like `scope_at`, but Ctrl-C cannot leave the caller inside the scope."""
+    context = contextvars.copy_context()
+    context.run(current_scope.set, path)
+    return context.run(work)

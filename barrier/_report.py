@@ -1,24 +1,85 @@
-"""What the coordinator holds about a failed wait. Every member reads it, so it stays small.
+"""The report of a failed wait: where the missing processes are. All read it, so it stays small.
 
 One member words the message for all. The whereabouts of each missing process come with it while
 they are short. Longer ones stay at the coordinator, for the members that look at them.
 """
 
+import collections
+import functools
 import json
 import secrets
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 from absl import logging
 
-from muster.barrier import _diagnosis
-from muster.barrier._errors import Whereabouts
+from muster.barrier._errors import State, Whereabouts
+from muster.barrier._responder import Departure, Status
 from muster.runtime import _internal as _runtime
+from muster.runtime._internal import describe_group, describe_groups
 
 LONGEST_ENCLOSURE = 4096  # Bytes.
+
+
+def locate(
+    family: str,
+    missing: Iterable[int],
+    statuses: Mapping[int, Status],
+    departures: Mapping[int, Departure],
+    hosts: Mapping[int, str],
+) -> dict[int, Whereabouts]:
+    found = {}
+    for process in missing:
+        if gone := departures.get(process):
+            state: State = "raised" if gone["raised"] else "exited"
+            found[process] = Whereabouts(state, gone["host"], gone["reason"])
+        elif process in statuses:
+            found[process] = _from_status(family, statuses[process])
+        else:
+            detail = "does not answer: dead, frozen, or yet to import muster.barrier"
+            found[process] = Whereabouts("silent", hosts.get(process), detail)
+    return found
+
+
+def _from_status(family: str, status: Status) -> Whereabouts:
+    same = [wait for wait in status["waits"] if wait["family"] == family]
+    blocked = [wait for wait in status["waits"] if wait["main"]]
+    if not same and not blocked:
+        detail = f"is not at a barrier; main thread: {', called from '.join(status['frames'])}"
+        return Whereabouts("running", status["host"], detail, frames=tuple(status["frames"]))
+    wait = (same or blocked)[0]
+    state: State = "same_barrier" if same else "other_barrier"
+    where = "at this barrier with another count or other members:" if same else "waiting at"
+    detail = f"is {where} {wait['place']}"
+    return Whereabouts(
+        state, status["host"], detail, wait["label"], wait["seconds"], (wait["line"],)
+    )
+
+
+def describe(whereabouts: Mapping[int, Whereabouts]) -> str:
+    """One indented line for each group of processes in the same state, rarest first."""
+    groups: dict[str, list[int]] = collections.defaultdict(list)
+    for process, place in sorted(whereabouts.items()):
+        groups[place.detail].append(process)
+    # Dead processes and small groups are the likely cause, so list them before the report is cut.
+    ordered = sorted(
+        groups.values(),
+        key=lambda group: (whereabouts[group[0]].state not in ("raised", "silent"), len(group)),
+    )
+    describe = functools.partial(_line, whereabouts=whereabouts)
+    lines = describe_groups(ordered, describe, "elsewhere, see the exception's .whereabouts")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _line(group: list[int], whereabouts: Mapping[int, Whereabouts]) -> str:
+    places = [whereabouts[process] for process in group]
+    line = describe_group(group, (p.host or "unknown host" for p in places), places[0].detail)
+    if waited := [place.seconds for place in places if place.seconds is not None]:
+        line += f", for {max(waited):.0f} s"
+    return line
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -49,7 +110,7 @@ def unpack_processes(data: bytes) -> tuple[int, ...]:
 
 
 def write(coordinator: _runtime.Coordinator, whereabouts: Mapping[int, Whereabouts]) -> Report:
-    lines, data = _diagnosis.describe(whereabouts), _pack(whereabouts)
+    lines, data = describe(whereabouts), _pack(whereabouts)
     if len(data) <= LONGEST_ENCLOSURE:
         return Report(lines, enclosed=data)
     # Not in the roll, which is deleted while members still hold their errors.

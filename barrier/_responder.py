@@ -24,6 +24,7 @@ from muster.runtime._internal import describe_error, printable
 
 _PLUMBING = ("/threading.py", "<frozen runpy>", "/launcher/_bootstrap.py")
 _MANY = 32  # From here on, one large request is cheaper than one for each process.
+_LANES = 16  # Requests to the coordinator at once.
 _PATIENCE = 2.0  # Seconds after which a process counts as not answering.
 _FIRST_PAUSE = 0.02  # Seconds between two looks for many answers. It doubles each time.
 _LONGEST_REASON = 500
@@ -124,7 +125,7 @@ class StatusResponder:
 
     def tell(self, processes: Iterable[int], note: str) -> None:
         """Rings each process's bell, and has it log the note, if there is one."""
-        _threads.for_each(lambda process: self._ring(process, note), processes)
+        _threads.in_parallel(lambda process: self._ring(process, note), [*processes], _LANES)
 
     def _ring(self, process: int, note: str = "") -> None:
         self._coordinator.set(f"muster/bell/{process}", note.encode())
@@ -140,7 +141,7 @@ class StatusResponder:
             self._coordinator.delete(f"{_STATUSES}/{process}")
             self._ring(process)
 
-        _threads.for_each(ask, processes)
+        _threads.in_parallel(ask, [*processes], _LANES)
         deadline = time.monotonic() + _PATIENCE
         answers = {
             process: self._coordinator.get(f"{_STATUSES}/{process}", deadline - time.monotonic())

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping
 from absl import logging
 from msgspec import msgpack
 
-from muster.barrier import _diagnosis, _divergence, _report, _threads
+from muster.barrier import _divergence, _report, _threads
 from muster.barrier._errors import BarrierError, BarrierTimeout, Whereabouts
 from muster.barrier._meeting import Meeting
 from muster.barrier._report import Failure, Report
@@ -113,7 +113,7 @@ class RollCall:
         if statuses is None:
             statuses = self._responder.ask(set(missing) - gone.keys())
         hosts = self._responder.hosts() if set(missing) - statuses.keys() - gone.keys() else {}
-        return _diagnosis.locate(name.family(), missing, statuses, gone, hosts)
+        return _report.locate(name.family(), missing, statuses, gone, hosts)
 
     def _judge(self) -> None:
         missing = self._missing()
@@ -181,7 +181,7 @@ class RollCall:
         hosts = self._responder.hosts()
         cause = "can never pass, because processes at different barriers wait for each other"
         for key, missing in cycle.missing.items():
-            places = _diagnosis.locate(waits[key]["family"], missing, statuses, {}, hosts)
+            places = _report.locate(waits[key]["family"], missing, statuses, {}, hosts)
             fail(self._coordinator, key, cause, missing, places)
 
     def _first_time(self, topic: str) -> bool:
@@ -191,7 +191,7 @@ class RollCall:
 
     def _summary(self, state: str, whereabouts: Mapping[int, Whereabouts]) -> str:
         headline = self._headline(f"{state} after {self._meeting.elapsed:.0f} s", len(whereabouts))
-        return f"Barrier {headline}{_diagnosis.describe(whereabouts)}"
+        return f"Barrier {headline}{_report.describe(whereabouts)}"
 
     def _headline(self, cause: str, missing: int) -> str:
         size = len(self._members)

@@ -1,16 +1,19 @@
 """Muster's own threads, and a record of the user's threads that might reach a barrier."""
 
+import collections
 import contextlib
 import contextvars
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from muster.runtime import _internal as _runtime
 
 _MOST_IDLE = 4
-_LANES = 16
+
+T = TypeVar("T")
 
 _users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _users_lock = threading.Lock()
@@ -33,27 +36,46 @@ def start_thread(target: Callable[[], object], name: str) -> Background:
     return thread
 
 
-def for_each(request: Callable[[int], object], processes: Iterable[int]) -> None:
-    """Makes a request for each process, several at a time. Raises the first error."""
-    listed, errors = list(processes), []
-    remaining = iter(listed)
+def in_parallel(
+    work: Callable[[T], object],
+    items: Sequence[T],
+    threads: int,
+    rank: Callable[[Exception], int] = lambda _: 0,
+) -> None:
+    """Works on several items at once. If some fail, raises the first error of the lowest `rank`."""
+    if threads == 1:
+        for item in items:
+            work(item)
+        return
+    left = collections.deque(items)
+    done: list[T] = []
+    errors: list[Exception] = []
 
     def drain() -> None:
-        try:
-            for process in remaining:
-                request(process)
-        except Exception as error:
-            errors.append(error)
+        with contextlib.suppress(IndexError):
+            while not errors:
+                item = left.popleft()
+                try:
+                    work(item)
+                    done.append(item)
+                except Exception as error:
+                    errors.append(error)
 
-    lanes = []
-    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
-        for _ in listed[1:_LANES]:
-            lanes.append(start_thread(drain, "ask"))
-    drain()
-    for lane in lanes:
-        lane.join()
+    # Not an executor, which refuses work once the interpreter has begun to exit.
+    started = []
+    try:
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+            for _ in items[1:threads]:
+                started.append(start_thread(drain, "read"))
+        drain()
+    finally:
+        left.clear()
+    for thread in started:
+        thread.join()
     if errors:
-        raise errors[0]
+        raise min(errors, key=rank)
+    if len(done) < len(items):
+        raise RuntimeError("a thread died before it had done its part")
 
 
 def submit(task: Callable[[], None]) -> None:

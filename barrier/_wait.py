@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import logging
 
-from muster.barrier import _naming, _process, _scope, _threads
+from muster.barrier import _naming, _process, _threads
 from muster.barrier._meeting import Meeting
 from muster.barrier._member import Member
 from muster.barrier._naming import CallSite, Name
@@ -23,7 +23,7 @@ def resolve(
     site = _naming.call_site(stacklevel, depth=2)
     text = site.identity if name is None else _naming.checked("A barrier's name", name)
     members = None if processes is None else _naming.members(processes, member.index, member.size)
-    return member, Name(_scope.current_scope.get(), text, name is not None, members), site
+    return member, Name(_naming.current_scope.get(), text, name is not None, members), site
 
 
 def wait(

@@ -55,9 +55,18 @@ from muster.runtime._rendezvous import LOOPBACK, route_to
 from muster.runtime._rendezvous import join as join_address
 from muster.runtime._rendezvous import reserve as reserve_port
 from muster.runtime._spare import Point, hold_spare_at, invite_spare
-from muster.runtime._stores import describe_store_error, store_root, store_spec
+from muster.runtime._stores import (
+    KeyValueStore,
+    StoreRequest,
+    absent_version,
+    describe_store_error,
+    store_root,
+    store_spec,
+)
 from muster.runtime._text import (
     describe_error,
+    describe_group,
+    describe_groups,
     describe_hosts,
     describe_processes,
     describe_size,

@@ -1,13 +1,18 @@
-"""How tensorstore addresses a directory or a bucket that all hosts see."""
+"""Small files in a directory or a bucket that all hosts see, through tensorstore."""
 
+import asyncio
+import functools
 import os
 import re
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
 
 from etils import epath
 
 _DRIVERS = {"gs": "gcs", "s3": "s3"}
 _ANNOTATIONS = re.compile(r" \[[a-z_ ]+=.*", re.DOTALL)
+
+T = TypeVar("T")
 
 
 def store_root(what: str, directory: str | os.PathLike[str]) -> str:
@@ -44,6 +49,67 @@ def store_spec(url: str, zonal: bool = False) -> dict[str, Any]:
     if scheme == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL")):
         spec["endpoint"] = endpoint
     return spec
+
+
+class StoreRequest(Generic[T]):
+    """One that is on its way. Call `result`, or await it. Tensorstore's errors are `ValueError`."""
+
+    def __init__(self, future: Any, timeout: float, convert: Callable[[Any], T]) -> None:
+        self._future, self._timeout, self._convert = future, timeout, convert
+
+    def result(self) -> T:
+        try:
+            return self._convert(self._future.result(timeout=self._timeout))
+        except TimeoutError:
+            self._future.cancel()
+            raise TimeoutError(f"no answer within {self._timeout:g} s") from None
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._convert((yield from asyncio.wait_for(self._future, self._timeout).__await__()))
+
+
+class KeyValueStore:
+    def __init__(self, spec: dict[str, Any], timeout: float) -> None:
+        import tensorstore  # Here, since a training process that saves nothing does not need it.
+
+        if spec["driver"] == "s3":  # Left to itself, tensorstore does not count on it off AWS.
+            spec = spec | {"use_conditional_write": True}
+        self._timeout = timeout
+        self._store: Any = StoreRequest(
+            tensorstore.KvStore.open(spec), timeout, lambda s: s
+        ).result()
+
+    def read(
+        self, path: str, part: slice | None = None
+    ) -> StoreRequest[tuple[bytes | None, bytes]]:
+        """Gives the content, and a version to pass to `write`."""
+
+        def convert(found: Any) -> tuple[bytes | None, bytes]:
+            return bytes(found.value) if found.state == "value" else None, found.stamp.generation
+
+        return StoreRequest(self._store.read(path, byte_range=part), self._timeout, convert)
+
+    def write(
+        self, path: str, data: bytes | None, version: bytes | None = None
+    ) -> StoreRequest[bool]:
+        """Atomic and durable. None deletes. Gives False unless the file still has `version`."""
+        future = self._store.write(path, data, if_equal=version)
+        return StoreRequest(future, self._timeout, lambda stamp: bool(stamp.generation))
+
+    def keys(self, directory: str) -> StoreRequest[list[str]]:
+        """Gives the paths of all files below a directory, relative to it and in order."""
+
+        def convert(keys: list[bytes]) -> list[str]:
+            return sorted(key.decode(errors="replace") for key in keys)
+
+        future = (self._store / f"{directory.rstrip('/')}/").list()
+        return StoreRequest(future, self._timeout, convert)
+
+
+@functools.cache
+def absent_version() -> bytes:
+    """The version of a file that does not exist."""
+    return KeyValueStore({"driver": "memory"}, 60).read("absent").result()[1]
 
 
 def describe_store_error(error: BaseException) -> str:

@@ -1,10 +1,12 @@
 """Wording that many messages share."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 _MOST_RANGES = 8
 _MOST_HOSTS = 3
+_MOST_GROUPS = 8
+_PLURALS = {"is": "are", "holds": "hold", "has": "have", "does": "do"}
 
 
 def printable(text: object) -> str:
@@ -36,6 +38,27 @@ def describe_hosts(names: Iterable[str]) -> str:
     if len(hosts) > _MOST_HOSTS:
         hosts[_MOST_HOSTS:] = [f"{len(hosts) - _MOST_HOSTS} more hosts"]
     return printable(", ".join(hosts))
+
+
+def describe_group(group: Sequence[int], hosts: Iterable[str], phrase: str) -> str:
+    """Such as 'processes 0-3 (node-1) are stopped', from the phrase for one: 'is stopped'."""
+    verb, space, rest = phrase.partition(" ")
+    if len(group) > 1:
+        verb, rest = _PLURALS.get(verb, verb), rest.replace("its host is", "their hosts are")
+    return f"{describe_processes(group)} ({describe_hosts(hosts)}) {verb}{space}{rest}"
+
+
+def describe_groups(
+    groups: Sequence[list[int]], describe: Callable[[list[int]], str], elsewhere: str
+) -> list[str]:
+    """A line for each group of processes, oddest first. Of too many, the last is still shown."""
+    groups = list(groups)
+    if len(groups) > _MOST_GROUPS:
+        groups.insert(_MOST_GROUPS - 1, groups.pop())
+    lines = list(map(describe, groups[:_MOST_GROUPS]))
+    if rest := [process for group in groups[_MOST_GROUPS:] for process in group]:
+        lines.append(f"{describe_processes(rest)}: {elsewhere}")
+    return lines
 
 
 def describe_size(count: float) -> str:

@@ -13,15 +13,13 @@ from typing import Any
 
 import fsspec
 import fsspec.asyn
-import tensorstore as ts
 from absl import logging
 
 from muster.checkpointing._base import _gcs
 from muster.checkpointing._base._errors import CheckpointError, Conflict, Damage, Unreachable
 from muster.runtime import _internal as _runtime
 
-# The version that tensorstore gives a file that does not exist.
-ABSENT: bytes = ts.KvStore.open("memory://").result().read("absent").result().stamp.generation
+ABSENT = _runtime.absent_version()
 
 # What tensorstore says when it has reached the data, and found it absent or undecodable. It raises
 # only ValueError, and gives a bad request the same code as bad data. A test pins these texts.
@@ -105,14 +103,11 @@ class Store:
                 raise
 
     def wait(self, future: Any) -> Any:
-        try:
-            return future.result(timeout=self.timeout)
-        except TimeoutError:
-            future.cancel()
-            raise TimeoutError(f"no answer within {self.timeout:g} s") from None
+        """For any of tensorstore's futures."""
+        return _runtime.StoreRequest(future, self.timeout, lambda result: result).result()
 
-    def _kvstore(self) -> Any:
-        return self.wait(ts.KvStore.open(self.spec("")))
+    def _kvstore(self) -> _runtime.KeyValueStore:
+        return _runtime.KeyValueStore(self.spec(""), self.timeout)
 
     def read(self, path: str, part: slice | None = None) -> bytes | None:
         return self.read_with_version(path, part)[0]
@@ -120,8 +115,7 @@ class Store:
     def read_with_version(self, path: str, part: slice | None = None) -> tuple[bytes | None, bytes]:
         """The content, and a version to pass to `write`."""
         with self.errors(path):
-            result = self.wait(self._kvstore().read(path, byte_range=part))
-        return bytes(result.value) if result.state == "value" else None, result.stamp.generation
+            return self._kvstore().read(path, part).result()
 
     def files(self, path: str) -> dict[str, Any]:
         """Everything below a directory. In an object store, each has a stamp for `delete_if`."""
@@ -141,8 +135,8 @@ class Store:
     def write(self, path: str, data: bytes, version: bytes | None = None) -> None:
         """Atomic and durable. With `version`, raises `Conflict` unless the file still has it."""
         with self.errors(path):
-            stamp = self.wait(self._kvstore().write(path, data, if_equal=version))
-        if not stamp.generation:
+            is_written = self._kvstore().write(path, data, version).result()
+        if not is_written:
             raise Conflict(f"another job has just written {self.url(path)}")
 
     def _filesystem(self) -> Any:
@@ -169,13 +163,12 @@ class Store:
     def keys(self, path: str) -> list[str]:
         """The files below a directory, in one request."""
         with self.errors(path):
-            found = self.wait(self.wait(ts.KvStore.open(self.spec(path))).list())
-        return [key.decode() for key in found]
+            return self._kvstore().keys(path).result()
 
     def remove(self, path: str) -> None:
         """Deletes one file, if it exists."""
         with self.errors(path):
-            self.wait(self._kvstore().write(path, None))
+            self._kvstore().write(path, None).result()
 
     def copy(self, old: str, new: str) -> None:
         """Copies one object within an object store."""
@@ -212,8 +205,8 @@ class Store:
         with self.errors(path):
             if self.is_remote:
                 kvstore = self._kvstore()
-                for future in [kvstore.write(f"{path}/{name}", None) for name in self.files(path)]:
-                    self.wait(future)
+                for request in [kvstore.write(f"{path}/{name}", None) for name in self.files(path)]:
+                    request.result()
                 self.remove_empty_folders(path)
             elif os.path.islink(self.url(path)) or os.path.isfile(self.url(path)):
                 os.unlink(self.url(path))

@@ -1,14 +1,12 @@
 """Keeps several peers, cores or requests to a store busy at once."""
 
-import collections
-import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from muster.barrier import _internal as _barrier
-from muster.checkpointing._base._errors import CheckpointError, Damage
+from muster.checkpointing._base._errors import Damage
 
 _MOST_STREAMS = 8
 
@@ -28,40 +26,8 @@ def in_parallel(
 
     If some fail, raises `Damage` in preference to other errors.
     """
-    if threads == 1:
-        for item in items:
-            work(item)
-        return
-    queue = collections.deque(items)
-    done: list[T] = []
-    errors: list[Exception] = []
-
-    def drain() -> None:
-        with contextlib.suppress(IndexError):
-            while not errors:
-                item = queue.popleft()
-                try:
-                    work(item)
-                    done.append(item)
-                except Exception as error:
-                    errors.append(error)
-
-    # Not an executor, which refuses work once the interpreter has begun to exit.
-    started = []
-    try:
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
-            for _ in items[1:threads]:
-                started.append(_barrier.start_thread(drain, "read"))
-        drain()
-    finally:
-        queue.clear()
-    for thread in started:
-        thread.join()
-    if errors:
-        # One proof of damage is enough to fall back, even if other copies were unreachable.
-        raise min(errors, key=lambda error: not isinstance(error, Damage))
-    if len(done) < len(items):
-        raise CheckpointError("a thread died before it had done its part")
+    # One proof of damage is enough to fall back, even if other copies were unreachable.
+    _barrier.in_parallel(work, items, threads, lambda error: not isinstance(error, Damage))
 
 
 def in_parallel_then_in_order(

@@ -1,8 +1,7 @@
 """The files of one step: Orbax's format, with Zarr and Muster's own records, and safetensors."""
 
 from muster.checkpointing._formats._adapter_step import AdapterStepWriter, adapter_shares
-from muster.checkpointing._formats._foreign import ForeignStep, items_of, state_items
-from muster.checkpointing._formats._foreign_item import is_item
+from muster.checkpointing._formats._foreign import ForeignStep, is_item, items_of, state_items
 from muster.checkpointing._formats._orbax_metadata import (
     COMMIT,
     METRICS,

@@ -1,6 +1,6 @@
 """Which saves there are, which of them count, and which the store must get or may drop.
 
-It holds values and pure functions, and touches no file and no other process.
+It holds pure functions and the ledger that applies them, and touches no file and no other process.
 """
 
 from muster.checkpointing._history._catalog import (
@@ -15,6 +15,7 @@ from muster.checkpointing._history._catalog import (
 )
 from muster.checkpointing._history._digest import Digest, catalog_from, digest_of
 from muster.checkpointing._history._history import History
+from muster.checkpointing._history._ledger import Ledger
 from muster.checkpointing._history._retention import (
     best,
     cut_short,

@@ -215,8 +215,7 @@ def _scan(host: LocalTier) -> tuple[Inventory, list[str]]:
 def _list(directory: StepDirectory) -> tuple[Listing, list[Step], set[str]]:
     """The steps in place, the whole ones set aside, and the ids of those not of this run."""
     directory.forget()
-    record, steps = directory.read_run(), directory.steps(any_prefix=True)
-    timeline = record.timeline if record else _store.timeline_after_copied_steps(steps)
+    found = directory.steps_of(directory.read_run(), any_prefix=True)
     displaced = [step for step in _store.displaced_steps(directory.store) if step.save]
-    others = [s for s in steps if s.stray or (record and not s.belongs_to(record.run, timeline))]
-    return _store.listing_of(steps, timeline), displaced, {s.save.id for s in others if s.save}
+    others = found.others + [step for step in found.own if step.stray]
+    return found.listing(with_others=True), displaced, {s.save.id for s in others if s.save}

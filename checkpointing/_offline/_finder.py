@@ -73,15 +73,12 @@ class StepFinder:
 
     def steps(self, record: _store.RunRecord | None) -> list[Step]:
         """Those that count and the damaged ones, oldest first."""
-        steps = [step for step in self.directory.steps(any_prefix=True) if not step.unfinished]
-        timeline = record.timeline if record else _store.timeline_after_copied_steps(steps)
+        timeline, steps, _ = self.directory.steps_of(record, any_prefix=True)
 
         def counts(step: Step) -> bool:
             if not step.save or (step.stray and not _formats.items_of(self.store, step.name)):
-                return not step.save
-            return timeline.counts(step.save) and (
-                not record or step.belongs_to(record.run, timeline)
-            )
+                return bool(step.damage)
+            return timeline.counts(step.save)
 
         return sorted(
             filter(counts, steps),

@@ -7,6 +7,7 @@ from muster.checkpointing._reading._audit import Finding, audit
 from muster.checkpointing._reading._gathering import (
     PrivateSummary,
     SaveContents,
+    in_streams,
     saved_leaves,
     summarise_private,
 )
@@ -19,4 +20,3 @@ from muster.checkpointing._reading._reader import (
     checksum_of,
 )
 from muster.checkpointing._reading._rebuilding import combine, with_parity
-from muster.checkpointing._reading._streams import in_streams

@@ -15,8 +15,8 @@ from muster.checkpointing._layout import Description, Encoded
 from muster.checkpointing._local import Manifest
 from muster.checkpointing._peers import SharedError, Via, Votes, gravest
 from muster.checkpointing._pytree import Plan
-from muster.checkpointing._save import _flaws, _parity, _revisions, _stages
-from muster.checkpointing._save._disk import Disk
+from muster.checkpointing._save import _checks, _redundancy, _revisions, _stages
+from muster.checkpointing._save._slots import Disk
 from muster.checkpointing._save._staging import SaveOrder, StagedSave, Stager
 from muster.checkpointing._save._tiers import Tiers
 
@@ -148,7 +148,7 @@ class Agreement:
             snapshot.drain()
             staged.own.seal(snapshot.threads, find_flaws=options.reject_nan is not False)
             if options.reject_nan:
-                _flaws.refuse_any_nan(snapshot, staged.own.piece_map)
+                _checks.refuse_any_nan(snapshot, staged.own.piece_map)
             if old := _revisions.replaced(history, save.step):
                 staged, news = _revisions.carry_over(tiers, staged, old)
             bundles = staged.own.finish(_describe(staged))
@@ -157,12 +157,12 @@ class Agreement:
         staged.slot.manifest = Manifest(save, history.timeline, None, plan.table, bundles)
         if tiers.peers.topology.parity_hosts:
             last = history.kept[-1] if history.kept else None
-            tiers.peers.services["spans"] = _parity.SpanServer(tiers, staged, last).answer
+            tiers.peers.services["spans"] = _redundancy.SpanServer(tiers, staged, last).answer
         ballot = replace(
             own,
             tree=plan.digest,
             private=bool(plan.private_positions) or staged.process_state is not None,
-            flaws=_flaws.report(staged.own.piece_map),
+            flaws=_checks.report_flaws(staged.own.piece_map),
             news=news,
             distrust=own.distrust or staged.own.found_damage,
         )

@@ -15,18 +15,15 @@ from muster.checkpointing._base import (
     Drift,
     SaveStats,
 )
-from muster.checkpointing._history import Entry, UploadMark
+from muster.checkpointing._history import Entry, Ledger, UploadMark
 from muster.checkpointing._local import Kind, Slot, SlotWriter
 from muster.checkpointing._peers import Via, Votes, failure
-from muster.checkpointing._save import _copies, _parity
+from muster.checkpointing._save import _redundancy
 from muster.checkpointing._save._agreement import AgreedSave, Agreement, Ballot, Refused, problem
-from muster.checkpointing._save._disk import Disk
-from muster.checkpointing._save._flaws import FlawCheck
-from muster.checkpointing._save._ledger import Ledger
+from muster.checkpointing._save._checks import FlawCheck, ReplicaCheck, explaining
 from muster.checkpointing._save._pacing import Pacer
-from muster.checkpointing._save._replicas import ReplicaCheck, explaining
 from muster.checkpointing._save._scrub import Scrubber
-from muster.checkpointing._save._slots import SlotBudget
+from muster.checkpointing._save._slots import Disk, SlotBudget
 from muster.checkpointing._save._staging import SaveOrder, StagedSave, Stager
 from muster.checkpointing._save._tiers import Tiers
 from muster.checkpointing._save._uploader import Uploader
@@ -149,7 +146,7 @@ class Committer:
             self._disk.warn_if_short(template)
         entry = Entry(manifest.save, True, template.plan.holders)
         if topology.parity_hosts:
-            entry = _parity.entry(topology, template.plan, manifest)
+            entry = _redundancy.parity_entry(topology, template.plan, manifest)
         committed = CommittedSave(entry, {"own": staged.own, "copies": copies})
         self._stager.note_commit(entry.save.id, staged, committed.writers)
         self._uploads.replicas, self.standing_error = replicas, None
@@ -161,8 +158,10 @@ class Committer:
         tiers, (staged, manifest, ballots) = self._tiers, agreed
         try:
             if tiers.peers.topology.parity_hosts:
-                return _parity.compute(tiers, staged, manifest, any(b.distrust for b in ballots))
-            return _copies.fetch(tiers, staged, manifest)
+                return _redundancy.make_parity(
+                    tiers, staged, manifest, any(b.distrust for b in ballots)
+                )
+            return _redundancy.fetch_copies(tiers, staged, manifest)
         except OSError as error:
             raise self._disk.explained(staged.template, error) from None
 

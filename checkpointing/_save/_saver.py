@@ -22,16 +22,14 @@ from muster.checkpointing._base import (
     Task,
     Worker,
 )
-from muster.checkpointing._history import Catalog, History, StepView, UploadMark
+from muster.checkpointing._history import Catalog, History, Ledger, StepView, UploadMark
 from muster.checkpointing._local import Preallocator
 from muster.checkpointing._peers import Votes, failure
 from muster.checkpointing._save import _revisions
 from muster.checkpointing._save._agreement import problem
 from muster.checkpointing._save._commit import Committer
-from muster.checkpointing._save._disk import Disk
-from muster.checkpointing._save._ledger import Ledger
 from muster.checkpointing._save._pacing import Pacer
-from muster.checkpointing._save._slots import SlotBudget
+from muster.checkpointing._save._slots import Disk, SlotBudget
 from muster.checkpointing._save._staging import Passed, SaveOrder, StagedSave, Stager
 from muster.checkpointing._save._tiers import Tiers
 from muster.checkpointing._save._uploader import Uploader

@@ -14,7 +14,7 @@ from muster.checkpointing._base import CheckpointError, Permanent, SaveStats
 from muster.checkpointing._formats import StepWriter, Storage, UploadPlace
 from muster.checkpointing._history import Entry
 from muster.checkpointing._peers import Group, failure
-from muster.checkpointing._save._replicas import ReplicaCheck, explaining
+from muster.checkpointing._save._checks import ReplicaCheck, explaining
 from muster.checkpointing._save._tiers import Tiers
 
 _PAUSES = (0.25, 1.0)  # Seconds before each further try. After those, a later save takes over.

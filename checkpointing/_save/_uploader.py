@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 from muster.checkpointing._base import CheckpointError, SaveStats, Task, Worker
 from muster.checkpointing._formats import Storage
-from muster.checkpointing._history import Entry, History, SaveInfo
+from muster.checkpointing._history import Entry, History, Ledger, SaveInfo
 from muster.checkpointing._peers import Group, Votes, failure
-from muster.checkpointing._save._ledger import Ledger
-from muster.checkpointing._save._replicas import ReplicaCheck
+from muster.checkpointing._save._checks import ReplicaCheck
 from muster.checkpointing._save._tiers import Tiers
 from muster.checkpointing._save._upload import Upload
 

@@ -15,8 +15,6 @@ from muster.checkpointing._store._steps import (
     displaced_steps,
     inspect_step,
     is_checkpoint,
-    listing_of,
     marker,
-    timeline_after_copied_steps,
 )
 from muster.checkpointing._store._tier import PersistentTier

@@ -2,13 +2,28 @@
 
 import os
 import re
+from typing import NamedTuple
 
 from muster.checkpointing import _base, _formats
 from muster.checkpointing._base import CheckpointError, PersistentCheckpointOptions
 from muster.checkpointing._formats import STEP_METADATA
+from muster.checkpointing._history import Listing, Timeline
 from muster.checkpointing._store import _run_record, _steps
 from muster.checkpointing._store._run_record import RunRecord
 from muster.checkpointing._store._steps import Step
+
+
+class RunSteps(NamedTuple):
+    """What a persistent directory holds, by whose it is."""
+
+    timeline: Timeline
+    own: list[Step]  # Whether they count or not. The damaged and the unfinished are among them.
+    others: list[Step]  # Whole steps of another run.
+
+    def listing(self, with_others: bool = False) -> Listing:
+        steps = self.own + self.others * with_others
+        saves = {step.name: step.save for step in steps if step.save}
+        return Listing(self.timeline, saves, [step.damage for step in steps if step.damage])
 
 
 class StepDirectory:
@@ -35,6 +50,14 @@ class StepDirectory:
 
     def remember(self, step: Step) -> None:
         self._finished[step.name] = step
+
+    def steps_of(self, record: RunRecord | None, any_prefix: bool = False) -> RunSteps:
+        """Without a run's record, the steps were copied here or are Orbax's, and all are own."""
+        steps = self.steps(any_prefix)
+        if not record:
+            return RunSteps(_steps.timeline_after_copied_steps(steps), steps, [])
+        others = [s for s in steps if s.save and not s.belongs_to(record.run, record.timeline)]
+        return RunSteps(record.timeline, [step for step in steps if step not in others], others)
 
     def steps(self, any_prefix: bool = False) -> list[Step]:
         prefix = re.sub(r"0*1$", "", self.name(1))

@@ -24,7 +24,7 @@ from muster.checkpointing._formats import (
     Summary,
     step_metadata,
 )
-from muster.checkpointing._history import Listing, SaveInfo, Timeline
+from muster.checkpointing._history import SaveInfo, Timeline
 
 ASIDE = "muster-abandoned"  # Holds the steps that no longer count, where Orbax does not look.
 # While one save of a step takes the place of another, holds the one that must count meanwhile.
@@ -217,8 +217,3 @@ def timeline_after_copied_steps(steps: list[Step]) -> Timeline:
         return Timeline.first()
     newest = max(timelines, key=lambda timeline: timeline.number)
     return newest.branch(_history.new_id(), max(save.step for save in saves), saves)
-
-
-def listing_of(steps: list[Step], timeline: Timeline) -> Listing:
-    saves = {step.name: step.save for step in steps if step.save}
-    return Listing(timeline, saves, [step.damage for step in steps if step.damage])

@@ -84,14 +84,13 @@ class PersistentTier:
             if record is None or record.run != self._run:
                 raise _owner.vanished(self.store)
             self._owner.see(record)
-            timeline = self._listed = record.timeline
+            self._listed = record.timeline
             self._directory.forget()
-            steps = self._directory.steps()
-        self._describe(steps)
-        others = [step for step in steps if step.save and not step.belongs_to(self._run, timeline)]
-        for step in others:
+            found = self._directory.steps_of(record)
+        self._describe(found.own)
+        for step in found.others:
             logging.warning("Ignoring %s, which is another run's.", self.store.url(step.name))
-        listing = _steps.listing_of([step for step in steps if step not in others], timeline)
+        listing = found.listing()
         listing.aside = sorted({number for _, number in _steps.moved_to(self.store, _steps.ASIDE)})
         return listing
 

@@ -6,12 +6,14 @@ import os
 import pathlib
 import secrets
 from collections.abc import Awaitable
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from muster.runtime import _internal as _runtime
 
 _PATIENCE = 20.0
 _SECRET = "private/secret"
+
+T = TypeVar("T")
 
 
 class RendezvousError(OSError):
@@ -35,18 +37,12 @@ class RendezvousFiles(Protocol):
 
 class StoredFiles:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        import tensorstore  # Here, since a training process that saves nothing does not need it.
-
         self.root = _runtime.store_root("The rendezvous directory", directory)
-        spec = _runtime.store_spec(self.root)
-        if spec["driver"] == "s3":  # Left to itself, tensorstore does not count on it off AWS.
-            spec["use_conditional_write"] = True
-        self._store = tensorstore.KvStore.open(spec).result()
-        self._absent = tensorstore.KvStore.open("memory://").result().read("x").result().stamp
+        self._store = _runtime.KeyValueStore(_runtime.store_spec(self.root), _PATIENCE)
 
-    async def _wait(self, request: Awaitable[Any]) -> Any:
+    async def _wait(self, request: Awaitable[T]) -> T:
         try:
-            return await asyncio.wait_for(request, _PATIENCE)
+            return await request
         except TimeoutError:
             raise RendezvousError(f"{self.root} did not answer within {_PATIENCE:g} s") from None
         except ValueError as error:  # Tensorstore raises nothing else.
@@ -54,16 +50,14 @@ class StoredFiles:
 
     async def read(self, path: str, length: int | None = None) -> bytes | None:
         part = None if length is None else slice(0, length)
-        result = await self._wait(self._store.read(path, byte_range=part))
-        return bytes(result.value) if result.state == "value" else None
+        return (await self._wait(self._store.read(path, part)))[0]
 
     async def write(self, path: str, data: bytes, *, once: bool = False) -> bool:
-        version = self._absent.generation if once else None
-        return bool((await self._wait(self._store.write(path, data, if_equal=version))).generation)
+        version = _runtime.absent_version() if once else None
+        return await self._wait(self._store.write(path, data, version))
 
     async def names(self, directory: str) -> list[str]:
-        keys = await self._wait((self._store / f"{directory}/").list())
-        return sorted(key.decode(errors="replace") for key in keys)
+        return await self._wait(self._store.keys(directory))
 
     async def delete(self, path: str) -> None:
         await self._wait(self._store.write(path, None))

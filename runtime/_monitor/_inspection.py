@@ -8,10 +8,16 @@ import pathlib
 import re
 import signal
 import time
+from collections.abc import Sequence
 
-from muster.runtime._monitor._frames import describe_stack
 from muster.runtime._monitor._progress import ProgressPage
 
+_LIBRARY = re.compile(r"/lib(64)?/python3|/(site|dist)-packages/|^<frozen ")
+_MUSTER = tuple(
+    f"{pathlib.Path(__file__).parents[2] / name}/"
+    for name in ("runtime", "barrier", "checkpointing", "testing")
+)
+_OWN_FRAMES = 3
 # The process has registered `faulthandler` for it, whose handler needs no GIL.
 STACK_SIGNAL = signal.SIGRTMIN + 9
 
@@ -52,6 +58,19 @@ async def inspect(pid: int, stacks: int, progress_page: ProgressPage) -> tuple[s
             os.kill(pid, signal.SIGSTOP)
     dump = os.pread(stacks, 1 << 16, start).decode("unicode_escape", "replace")
     return condition, describe_stack(_FRAME.findall(dump))
+
+
+def describe_stack(stack: Sequence[tuple[str, object, str]]) -> list[str]:
+    """The innermost frame, and then the innermost few of the user's own code.
+
+    `stack` has the path, line and function of each frame, innermost first.
+    """
+    callers = [f for f in stack[1:] if not f[0].startswith((*_MUSTER, "<frozen "))]
+    own = [frame for frame in callers if not _LIBRARY.search(frame[0])]
+    if not own and stack and (_LIBRARY.search(stack[0][0]) or stack[0][0].startswith(_MUSTER)):
+        own = callers  # The trainer is an installed package too.
+    shown = [*stack[:1], *own[:_OWN_FRAMES]]
+    return [f"{os.path.basename(path)}:{line} in {function}" for path, line, function in shown]
 
 
 def is_alive(pid: int) -> bool:

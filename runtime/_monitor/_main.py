@@ -12,10 +12,9 @@ from collections.abc import Coroutine
 from typing import Any
 
 from muster.runtime._monitor import _inspection, _verdict, _wire
-from muster.runtime._monitor._clock import Clock
+from muster.runtime._monitor._clock import Clock, Stopwatch
 from muster.runtime._monitor._hub import Hub
 from muster.runtime._monitor._progress import NO_STEP, ProgressPage
-from muster.runtime._monitor._timer import Stopwatch
 from muster.runtime._monitor._verdict import HANG_STATUS, Place, Verdict
 from muster.runtime._text import printable
 

@@ -4,13 +4,10 @@ import collections
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from muster.runtime._text import describe_hosts, describe_processes, printable
+from muster.runtime._text import describe_group, describe_groups, printable
 
 HANG_STATUS = 124  # As `timeout` exits.
 SILENT = "does not answer: its host is down, frozen or cut off"
-
-_MOST_GROUPS = 8
-_PLURALS = {"is": "are", "holds": "hold", "has": "have", "does": "do"}
 
 
 class Timer(NamedTuple):
@@ -66,11 +63,7 @@ def verdict(timer: Timer, places: Mapping[int, Place]) -> Verdict:
     groups = sorted(equal.values(), key=oddness)
     clear = len(groups) > 1 and oddness(groups[0]) < oddness(groups[1])
     culprit = groups[0][0] if clear and len({places[p].host for p in groups[0]}) == 1 else None
-    if len(groups) > _MOST_GROUPS:
-        groups.insert(_MOST_GROUPS - 1, groups.pop())  # Keep the largest group in the report too.
-    lines = [_line(group, places) for group in groups[:_MOST_GROUPS]]
-    if rest := [process for group in groups[_MOST_GROUPS:] for process in group]:
-        lines.append(f"{describe_processes(rest)}: elsewhere")
+    lines = describe_groups(groups, lambda group: _line(group, places), "elsewhere")
     limit = timer.end_after or timer.report_after
     what = f"no progress {'within the first' if timer.starting else 'for'} {limit:g} s"
     ending = ", so the job ends" if timer.end_after else ""
@@ -81,11 +74,7 @@ def verdict(timer: Timer, places: Mapping[int, Place]) -> Verdict:
 
 def _line(group: list[int], places: Mapping[int, Place]) -> str:
     place = places[group[0]]
-    verb, space, rest = (place.condition or "is").partition(" ")
-    if len(group) > 1:
-        verb, rest = _PLURALS[verb], rest.replace("its host is", "their hosts are")
-    hosts = describe_hosts(places[process].host for process in group)
-    line = f"{describe_processes(group)} ({hosts}) {verb}{space}{rest}"
+    line = describe_group(group, (places[p].host for p in group), place.condition or "is")
     if place.frames:
         line += f" at {', called from '.join(place.frames)}"
     elif not place.condition:

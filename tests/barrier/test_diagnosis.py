@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from muster import barrier, testing
-from muster.barrier import _diagnosis, _roll_call
+from muster.barrier import _report, _roll_call
 from tests.helpers import logs, until
 
 on_four = testing.multiprocess(processes=4)
@@ -190,8 +190,8 @@ def test_the_message_stays_short_for_a_thousand_processes():
 
     statuses = {p: status("data.py:31 in next_batch", f"node-{p}") for p in range(900)}
     statuses |= {p: status(f"other.py:{p} in f", "\x1b[31m") for p in range(900, 999)}
-    places = _diagnosis.locate("", range(1000), statuses, {}, {999: "node-999"})
-    message = _diagnosis.describe(places)
+    places = _report.locate("", range(1000), statuses, {}, {999: "node-999"})
+    message = _report.describe(places)
     assert len(message) < 1500 and "\x1b" not in message
     assert "process 999 (node-999) does not answer" in message
     assert (

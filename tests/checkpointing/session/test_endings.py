@@ -12,7 +12,7 @@ import jax
 import pytest
 
 from muster import barrier, testing
-from muster.barrier import _scope
+from muster.barrier import _naming
 from muster.checkpointing import CheckpointError
 from muster.checkpointing._base import Unreachable, _files, _worker
 from muster.checkpointing._peers import _tree
@@ -289,11 +289,11 @@ def test_ctrl_c_in_close_lets_the_upload_end_and_the_next_manager_open(tmp_path,
 @testing.multiprocess(processes=2)
 def test_a_vote_never_changes_the_callers_barrier_scope(tmp_path):
     """Ctrl-C could then stop it from changing the scope back."""
-    seen, before = set(), _scope.current_scope.get()
+    seen, before = set(), _naming.current_scope.get()
     with s.manager(tmp_path) as manager:
 
         def restore():
-            sys.setprofile(lambda *_: seen.add(caller.get(_scope.current_scope)))
+            sys.setprofile(lambda *_: seen.add(caller.get(_naming.current_scope)))
             try:
                 manager.restore(s.state(0))
             finally:

@@ -1,4 +1,4 @@
-"""Makes this process's share of its group's parity, from what has changed on the other hosts."""
+"""What a process keeps for its peers: copies, or its share of parity. It takes only what is new."""
 
 import contextlib
 import threading
@@ -28,6 +28,41 @@ from muster.checkpointing._save._staging import StagedSave
 from muster.checkpointing._save._tiers import Tiers
 
 _STREAMS = 4
+
+
+def fetch_copies(tiers: Tiers, staged: StagedSave, manifest: Manifest) -> tuple[SlotWriter, int]:
+    """Adds the copies to the manifest. Returns their writer, and the bytes received."""
+    template, plan, save = staged.template, staged.template.plan, manifest.save
+    reader = Reader(
+        save, lambda b: tiers.peers.sources(plan.routes[b or 0].writers, b or 0), plan.layout
+    )
+    incoming = {bundle: reader.pieces(bundle) for bundle in plan.incoming if bundle in save.bundles}
+    if template.received is None or template.received.bundles != incoming:
+        template.received = PieceOffsets(plan.layout, incoming)
+    writer = staged.writer(tiers.local, "copies", homes := template.received)
+    writer.forget_damaged()
+    old, piece_map = writer.old, writer.piece_map
+    piece_map.checksums = [
+        _reading.checksum_of(piece, description)
+        for description, pieces in zip(
+            map(reader.describe, incoming), incoming.values(), strict=True
+        )
+        for piece in pieces
+    ]
+    pairs = zip(piece_map.checksums, old.checksums, strict=True)
+    differs = np.array([new != known for new, known in pairs], bool)
+    writer.claim(changed := np.flatnonzero(differs | (old.slots == ABSENT)).tolist())
+    wanted: dict[int, list[Piece]] = {}
+    for number, bundle in zip(changed, homes.bundle_of[changed].tolist(), strict=True):
+        wanted.setdefault(bundle, []).append(homes.pieces[number])
+
+    def read(bundle: int, batch: list[Piece], streams: int) -> None:
+        first = homes.numbers[bundle].start
+        reader.read(bundle, batch, writer.buffers([first + p.number for p in batch]), streams)
+
+    _reading.in_streams(reader, wanted, read)
+    manifest.bundles = manifest.bundles | writer.finish({b: reader.describe(b) for b in incoming})
+    return writer, int(homes.padded[changed].sum())
 
 
 class _Geometry:
@@ -94,11 +129,11 @@ def _groups(topology: Topology, plan: Plan, save: SaveInfo) -> dict[int, ParityG
     return plan.groups[save.private]
 
 
-def entry(topology: Topology, plan: Plan, manifest: Manifest) -> Entry:
+def parity_entry(topology: Topology, plan: Plan, manifest: Manifest) -> Entry:
     return Entry(manifest.save, True, plan.holders, groups=_groups(topology, plan, manifest.save))
 
 
-def compute(
+def make_parity(
     tiers: Tiers, staged: StagedSave, manifest: Manifest, distrust: bool
 ) -> tuple[SlotWriter, int]:
     """Adds the parity to the manifest. Returns its writer, and the bytes received.

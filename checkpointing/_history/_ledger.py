@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
 from muster.checkpointing._base import CheckpointManagerOptions
-from muster.checkpointing._history import Catalog, Entry, History, SaveInfo, UploadMark
+from muster.checkpointing._history._catalog import Catalog, Entry, UploadMark
+from muster.checkpointing._history._history import History
+from muster.checkpointing._history._timeline import SaveInfo
 
 
 class Ledger:
