@@ -15,7 +15,7 @@ from muster.runtime._monitor._progress import ProgressPage
 _LIBRARY = re.compile(r"/lib(64)?/python3|/(site|dist)-packages/|^<frozen ")
 _MUSTER = tuple(
     f"{pathlib.Path(__file__).parents[2] / name}/"
-    for name in ("runtime", "barrier", "checkpointing", "testing")
+    for name in ("runtime", "barrier", "checkpointing", "launcher", "testing")
 )
 _OWN_FRAMES = 3
 # The process has registered `faulthandler` for it, whose handler needs no GIL.

@@ -211,7 +211,8 @@ def test_a_rollback_is_recorded_in_the_persistent_tier(tmp_path):
         s.check(manager, 1000, step=1000)
         s.save(manager, [1001])
     wipe(tmp_path, 0, 1, 2, 3)
-    assert s.stored_steps(tmp_path) == [1000, 2000]
+    (aside,) = (tmp_path / "store").glob("muster-abandoned/*/2000")
+    s.once(shutil.copytree, aside, tmp_path / "store" / "2000")  # As if a kill had come first.
     with s.crashing(tmp_path) as manager:
         assert manager.all_steps() == [1000]
         s.check(manager, 1000)
