@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from muster.checkpointing import _local
+from muster import checkpointing
 from tests import hosts
 from tests.helpers import command, write_script
 
@@ -80,8 +80,15 @@ def test_process_0_may_be_behind_a_service_that_forwards_one_port(network):
     assert "process 0 (north) raised ValueError: the end" in results[1].stderr
 
 
-def test_an_interface_that_the_host_lacks_is_refused_with_those_that_it_has():
-    assert _local.address_on("lo") == _local.address_on("127.0.0.0/8") == "127.0.0.1"
+def test_an_interface_that_the_host_lacks_is_refused_with_those_that_it_has(tmp_path):
+    def open_on(interface):
+        local = checkpointing.LocalCheckpointOptions(interface=interface)
+        options = checkpointing.CheckpointManagerOptions(local=local)
+        checkpointing.CheckpointManager(tmp_path, options=options).close()
+
+    open_on("lo")
+    open_on("127.0.0.0/8")
     for interface in ("ib99", "203.0.113.0/24"):
-        with pytest.raises(ValueError, match=r"has no address there. It has .*lo \(127.0.0.1\)"):
-            _local.address_on(interface)
+        text = r"has no address there. It has .*lo \(127.0.0.1\)"
+        with pytest.raises(checkpointing.CheckpointError, match=text):
+            open_on(interface)
