@@ -78,8 +78,11 @@ class Job(LocalJob):
         until(lambda: not self.pids)
 
     def await_exit(self):
+        """Returns whether it has failed. All its processes must say the same."""
         self.await_event("ended", PROCESSES)
-        assert not any(status for _, status in self.events["ended"]), self.log
+        statuses = {status for _, status in self.events["ended"]}
+        assert statuses in ({0}, {1}), self.log
+        return statuses == {1}
 
 
 def hurt(rng, directory, stale):
@@ -136,7 +139,7 @@ class Chaos:
         self.tally["restores with peers"] += any(event[2] for event in job.events["restored"])
 
     def account_for_exit(self, job, steps):
-        job.await_exit()
+        assert not job.await_exit(), job.log
         self.account(job)
         first = job.events["restored"][0][1] + 1
         self.floor, self.weakened = (job.salt, first + steps - 1), set()
@@ -182,7 +185,8 @@ class Chaos:
             with self.start(PROCESSES, steps := rng.randint(3, 25)) as new:
                 new.await_event("committed", rng.randint(1, PROCESSES * (steps - 1)))
                 old.signal(signal.SIGCONT, old.pids)
-                old.await_exit()
+                # It fails if it was replaced before it had stored its last step.
+                assert old.await_exit() == ("cannot raise this" in old.log), old.log
                 self.account_for_exit(new, steps)
         added = self.stored() - before
         assert all(salt != old.salt for salt, _ in added), f"{added}\n{old.log}"
