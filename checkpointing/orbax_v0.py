@@ -18,7 +18,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 
-from muster.checkpointing._adapters import Held, Offer, RamTier, Save, Unusual, v0_items
+from muster.checkpointing._adapters import NeedsOrbax, Offer, RamStep, RamTier, SaveCall, v0_items
 from muster.checkpointing._adapters import orbax_internals as _orbax
 from muster.checkpointing._base import CheckpointManagerOptions, LocalCheckpointOptions
 
@@ -74,11 +74,11 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         return getattr(self._thread, "is_orbax", False)
 
     @property
-    def _held(self) -> dict[int, Held]:
+    def _ram_steps(self) -> dict[int, RamStep]:
         return {} if self._is_orbax else self._ram.steps
 
-    def _find(self, step: Any) -> Held | None:
-        return None if self._is_orbax else self._ram.held(step)
+    def _find(self, step: Any) -> RamStep | None:
+        return None if self._is_orbax else self._ram.ram_step(step)
 
     def _finalize(self, *args: Any, **kwargs: Any) -> Any:
         with self._as_orbax():  # This is Orbax's background thread.
@@ -88,10 +88,10 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         """Orbax's steps, and then the newer ones in RAM."""
         with self._ram.listing_again() if read else contextlib.nullcontext():
             steps = super().all_steps(read)
-        return [*steps, *self._held]
+        return [*steps, *self._ram_steps]
 
     def latest_step(self) -> int | None:
-        return max(self._held, default=super().latest_step())
+        return max(self._ram_steps, default=super().latest_step())
 
     def reload(self) -> None:
         with self._ram.listing_again():
@@ -136,14 +136,14 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         def to_orbax(force: bool, _: bool) -> Any:
             return own_save(step, items, save_kwargs, metrics, force, args, custom_metadata)
 
-        call, own_save = Save(step, offer, ranked, bool(force)), super().save
+        call, own_save = SaveCall(step, offer, ranked, bool(force)), super().save
         with self._as_orbax():
-            return bool(self._ram.save(call, to_orbax)) or call.is_held
+            return bool(self._ram.save(call, to_orbax)) or call.is_in_ram
 
-    def _metrics_of(self, held: Held) -> Any:
+    def _metrics_of(self, ram_step: RamStep) -> Any:
         """Orbax shows a step's metrics only if it writes them."""
         is_written = self._options.best_fn is not None and not self._options.prevent_write_metrics
-        return held.metrics if is_written else None
+        return ram_step.metrics if is_written else None
 
     def _handler_for(self, name: str, args: Any) -> Any:
         return self._checkpointer.handler._get_or_set_handler(name, args)
@@ -167,30 +167,32 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
             found[name] = kind(items.get(name), **(kwargs.get(name) or {}))
         return found
 
-    def _replaying(self, held: Held, names: Any, trees: Mapping[str, Any]) -> tuple[Any, Any]:
+    def _replaying(
+        self, ram_step: RamStep, names: Any, trees: Mapping[str, Any]
+    ) -> tuple[Any, Any]:
         """A checkpointer and its args, which write the items as their own handlers would have."""
         registry, args = ocp.handlers.DefaultCheckpointHandlerRegistry(), {}
         for name in names:
-            handler, args[name] = v0_items.replay(held, name, trees, self._known_handler(name))
+            handler, args[name] = v0_items.replay(ram_step, name, trees, self._known_handler(name))
             registry.add(name, type(args[name]), handler)
         return self._configure_checkpointer_from_handler_registry(registry, self._options), args
 
-    def _replay(self, held: Held, trees: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-        metrics = None if self._metrics_of(held) is None else self._metrics_handler.typestr()
-        return v0_items.replay_in_background(held, trees, self._known_handler, metrics)
+    def _replay(self, ram_step: RamStep, trees: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        metrics = None if self._metrics_of(ram_step) is None else self._metrics_handler.typestr()
+        return v0_items.replay_in_background(ram_step, trees, self._known_handler, metrics)
 
-    def _persist(self, held: Held, trees: dict[str, Any]) -> None:
+    def _persist(self, ram_step: RamStep, trees: dict[str, Any]) -> None:
         own = self._checkpointer
-        self._checkpointer, args = self._replaying(held, held.items, trees)
+        self._checkpointer, args = self._replaying(ram_step, ram_step.items, trees)
         try:
-            self._default_item.set_if_none(_DEFAULT in held.items)
+            self._default_item.set_if_none(_DEFAULT in ram_step.items)
             with self._as_orbax():
                 super().save(
-                    held.step,
+                    ram_step.step,
                     args=args[_DEFAULT] if self._default_item.get() else ocp.args.Composite(**args),
-                    metrics=held.metrics,
+                    metrics=ram_step.metrics,
                     force=True,
-                    custom_metadata=held.custom_metadata,
+                    custom_metadata=ram_step.custom_metadata,
                 )
                 super().wait_until_finished()
         finally:
@@ -207,13 +209,13 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         """As in Orbax, from whichever tier has the step. All the items come from that one step."""
         is_ours = directory is None or epath.Path(directory) == self.directory
         self._ram.before_load()
-        if is_ours and step is None and self._held:
+        if is_ours and step is None and self._ram_steps:
             step = self.latest_step()
-        if is_ours and (held := self._find(step)):
-            self._default_item.set_if_none(_DEFAULT in held.items)
+        if is_ours and (ram_step := self._find(step)):
+            self._default_item.set_if_none(_DEFAULT in ram_step.items)
             self._validate_args(items, args)
             asked = self._args_by_item(items, restore_kwargs, args, saving=False)
-            restored = self._maybe_get_default_item(self._restore_held(held, asked))
+            restored = self._maybe_get_default_item(self._restore_from_ram(ram_step, asked))
         else:
             with self._as_orbax():
                 restored = super().restore(step, items, restore_kwargs, directory, args)
@@ -221,33 +223,37 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
             self._ram.note_load(super().latest_step() if step is None else step)
         return restored
 
-    def _restore_held(self, held: Held, asked: dict[str, Any]) -> Any:
+    def _restore_from_ram(self, ram_step: RamStep, asked: dict[str, Any]) -> Any:
         restored = {}
-        if self._metrics_of(held) is not None and (not asked or _METRICS in asked):
-            restored[_METRICS] = held.metrics
-        asked = {n: a for n, a in (asked or dict.fromkeys(held.items)).items() if n not in restored}
-        self._ram.check_items(held, asked)
-        wished, readers, unusual = {}, {}, {}
+        if self._metrics_of(ram_step) is not None and (not asked or _METRICS in asked):
+            restored[_METRICS] = ram_step.metrics
+        asked = {
+            n: a for n, a in (asked or dict.fromkeys(ram_step.items)).items() if n not in restored
+        }
+        self._ram.check_items(ram_step, asked)
+        requested, readers, for_orbax = {}, {}, {}
         for name, args in sorted(asked.items()):
             handler = self._known_handler(name) if args is None else self._handler_for(name, args)
             try:
-                if held.items[name].is_tree:
-                    wished[name] = v0_items.wished(held, name, handler, args)
+                if ram_step.items[name].is_tree:
+                    requested[name] = v0_items.requested(ram_step, name, handler, args)
                 else:
                     readers[name] = v0_items.reader(handler, args)
-            except Unusual:
-                unusual[name] = args
-        held, trees = self._ram.restore(held.step, wished)
+            except NeedsOrbax:
+                for_orbax[name] = args
+        ram_step, trees = self._ram.restore(ram_step.step, requested)
         restored |= trees
-        if unusual:
-            restored |= self._restore_through_the_store(held, unusual)
-        restored |= {name: read(held.folder / name) for name, read in readers.items()}
+        if for_orbax:
+            restored |= self._restore_through_the_store(ram_step, for_orbax)
+        restored |= {name: read(ram_step.folder / name) for name, read in readers.items()}
         return ocp.handlers.CompositeResults(**restored)
 
-    def _restore_through_the_store(self, held: Held, asked: dict[str, Any]) -> dict[str, Any]:
-        with self._ram.through_the_store(held, asked) as (scratch, held, trees):
-            path = scratch / str(held.step)
-            writer, args = self._replaying(held, asked, trees)
+    def _restore_through_the_store(
+        self, ram_step: RamStep, asked: dict[str, Any]
+    ) -> dict[str, Any]:
+        with self._ram.through_the_store(ram_step, asked) as (scratch, ram_step, trees):
+            path = scratch / str(ram_step.step)
+            writer, args = self._replaying(ram_step, asked, trees)
             writer.save(path, args=ocp.args.Composite(**args), force=True)
             getattr(writer, "wait_until_finished", lambda: None)()
             # With no args at all, Orbax picks each item's handler by what the step records.
@@ -255,21 +261,23 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
             return dict(self._checkpointer.restore(path, args=given).items())
 
     def metrics(self, step: int) -> Any:
-        return self._metrics_of(held) if (held := self._find(step)) else super().metrics(step)
+        return (
+            self._metrics_of(ram_step) if (ram_step := self._find(step)) else super().metrics(step)
+        )
 
     def metadata(self, step: int | None = None) -> Any:
-        if not (held := self._find(step)):
+        if not (ram_step := self._find(step)):
             return super().metadata(step)
-        self._default_item.set_if_none(_DEFAULT in held.items)
-        describe = functools.partial(v0_items.metadata, held)
-        found = {name: describe(name, self._known_handler(name)) for name in held.items}
+        self._default_item.set_if_none(_DEFAULT in ram_step.items)
+        describe = functools.partial(v0_items.metadata, ram_step)
+        found = {name: describe(name, self._known_handler(name)) for name in ram_step.items}
         return ocp.metadata.StepMetadata(
-            item_handlers={name: item.handler for name, item in held.items.items()},
+            item_handlers={name: item.handler for name, item in ram_step.items.items()},
             item_metadata=self._maybe_get_default_item(ocp.handlers.CompositeResults(**found)),
-            metrics=self._metrics_of(held) or {},
-            init_timestamp_nsecs=held.header.time,
-            commit_timestamp_nsecs=held.header.time,
-            custom_metadata=held.custom_metadata or {},
+            metrics=self._metrics_of(ram_step) or {},
+            init_timestamp_nsecs=ram_step.header.time,
+            commit_timestamp_nsecs=ram_step.header.time,
+            custom_metadata=ram_step.custom_metadata or {},
         )
 
     def delete(self, step: int) -> None:

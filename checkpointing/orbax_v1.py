@@ -24,16 +24,16 @@ from orbax.checkpoint import v1 as ocp
 
 from muster.checkpointing import _adapters
 from muster.checkpointing._adapters import (
-    Held,
-    Item,
-    Leaf,
+    ItemInfo,
+    ItemWriter,
+    LeafRequest,
+    NeedsOrbax,
     Offer,
+    RamStep,
     RamTier,
-    Save,
-    Unusual,
-    Wish,
-    WishedTree,
-    Writer,
+    SaveCall,
+    TreeLeaf,
+    TreeRequest,
     v0_items,
 )
 from muster.checkpointing._adapters import orbax_internals as _orbax
@@ -76,9 +76,9 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
         """Orbax's steps, and then the newer ones in RAM."""
         return [*super().checkpoints, *(_describe(h, None) for h in self._ram.steps.values())]
 
-    def _held(self, step: Any) -> Held | None:
+    def _ram_step(self, step: Any) -> RamStep | None:
         step = max(self._ram.steps, default=None) if step is None else step
-        return self._ram.held(getattr(step, "step", step))
+        return self._ram.ram_step(getattr(step, "step", step))
 
     def should_save(self, step: int) -> bool:
         """Whether a save would go to either tier."""
@@ -112,17 +112,19 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
 
         context, own_save = _orbax.get_context(self._context), super().save_checkpointables_async
         offer = functools.partial(_offer, context, checkpointables, custom_metadata, metrics)
-        response = self._ram.save(call := Save(step, offer, metrics, force, overwrite), to_orbax)
-        return response or (_Response(self._ram.wait) if call.is_held else None)
+        response = self._ram.save(
+            call := SaveCall(step, offer, metrics, force, overwrite), to_orbax
+        )
+        return response or (_Response(self._ram.wait) if call.is_in_ram else None)
 
-    def _persist(self, held: Held, trees: dict[str, Any]) -> None:
-        with _replaying(_orbax.get_context(self._context), held):
+    def _persist(self, ram_step: RamStep, trees: dict[str, Any]) -> None:
+        with _replaying(_orbax.get_context(self._context), ram_step):
             super().save_checkpointables_async(
-                held.step,
-                {name: trees.get(name, name) for name in held.items},
+                ram_step.step,
+                {name: trees.get(name, name) for name in ram_step.items},
                 force=True,
-                metrics=held.metrics,
-                custom_metadata=held.custom_metadata,
+                metrics=ram_step.metrics,
+                custom_metadata=ram_step.custom_metadata,
             ).result()
 
     def load_checkpointables(
@@ -130,61 +132,69 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
     ) -> dict[str, Any]:
         """As in Orbax, where `load` ends here too. All the items come from the one step."""
         self._ram.before_load()
-        if held := self._held(step):
+        if ram_step := self._ram_step(step):
             with _orbax.get_context(self._context) as context:
-                loaded = self._load_held(context, held, abstract_checkpointables)
+                loaded = self._load_from_ram(context, ram_step, abstract_checkpointables)
         else:
             loaded = super().load_checkpointables(step, abstract_checkpointables)
         self._ram.note_load(self._resolve_existing_checkpoint(step).step)
         return loaded
 
-    def _load_held(self, context: Any, held: Held, abstract: Any) -> dict[str, Any]:
+    def _load_from_ram(self, context: Any, ram_step: RamStep, abstract: Any) -> dict[str, Any]:
         abstract = abstract.metadata if isinstance(abstract, ocp.CheckpointMetadata) else abstract
         if not isinstance(abstract, dict | None):
             raise ValueError(f"abstract_checkpointables must be a dict, but is {type(abstract)}.")
-        abstract = abstract or dict.fromkeys(held.items)
-        self._ram.check_items(held, abstract)
-        wished, unusual = {}, {}
-        files = {name: own for name, own in abstract.items() if not held.items[name].is_tree}
+        abstract = abstract or dict.fromkeys(ram_step.items)
+        self._ram.check_items(ram_step, abstract)
+        requested, for_orbax = {}, {}
+        files = {name: own for name, own in abstract.items() if not ram_step.items[name].is_tree}
         for name in (name for name in abstract if name not in files):
             try:
-                wished[name] = _wished(context, held, name, abstract[name])
-            except Unusual:
-                unusual[name] = abstract[name]
-        held, loaded = self._ram.restore(held.step, wished)
-        if unusual:
-            with self._ram.through_the_store(held, unusual) as (scratch, held, trees):
-                with _replaying(context, held):
-                    ocp.save_checkpointables(scratch / str(held.step), trees, overwrite=True)
-                loaded |= ocp.load_checkpointables(scratch / str(held.step), unusual)
+                requested[name] = _requested(context, ram_step, name, abstract[name])
+            except NeedsOrbax:
+                for_orbax[name] = abstract[name]
+        ram_step, loaded = self._ram.restore(ram_step.step, requested)
+        if for_orbax:
+            with self._ram.through_the_store(ram_step, for_orbax) as (scratch, ram_step, trees):
+                with _replaying(context, ram_step):
+                    ocp.save_checkpointables(scratch / str(ram_step.step), trees, overwrite=True)
+                loaded |= ocp.load_checkpointables(scratch / str(ram_step.step), for_orbax)
         if files:
-            loaded |= ocp.load_checkpointables(held.folder, files)
+            loaded |= ocp.load_checkpointables(ram_step.folder, files)
         return {name: loaded[name] for name in abstract}
 
     def metadata(self, step: Any = None) -> Any:
-        if not (held := self._held(step)):
+        if not (ram_step := self._ram_step(step)):
             return super().metadata(step)
-        names = sorted(name for name, item in held.items.items() if item.is_tree)
+        names = sorted(name for name, item in ram_step.items.items() if item.is_tree)
         if not names:
-            raise ocp.errors.InvalidLayoutError(f"Step {held.step} has no pytree.")
-        return _describe(held, _tree_metadata(held, "state" if "state" in names else names[0]))
+            raise ocp.errors.InvalidLayoutError(f"Step {ram_step.step} has no pytree.")
+        return _describe(
+            ram_step, _tree_metadata(ram_step, "state" if "state" in names else names[0])
+        )
 
     def checkpointables_metadata(self, step: Any = None) -> Any:
         """As in Orbax. For a step in RAM, `path` holds the items that are no trees."""
-        if not (held := self._held(step)):
+        if not (ram_step := self._ram_step(step)):
             return super().checkpointables_metadata(step)
-        found = {n: _tree_metadata(held, n) for n, item in held.items.items() if item.is_tree}
-        if len(found) < len(held.items):
+        found = {
+            n: _tree_metadata(ram_step, n) for n, item in ram_step.items.items() if item.is_tree
+        }
+        if len(found) < len(ram_step.items):
             with _orbax.get_context(self._context):
-                found |= ocp.checkpointables_metadata(held.lay_out()).metadata
-        return _describe(held, found)
+                found |= ocp.checkpointables_metadata(ram_step.lay_out()).metadata
+        return _describe(ram_step, found)
 
     def delete_async(
         self, step: Any, *, checkpointable_name: str | None = None, missing_ok: bool = False
     ) -> Any:
-        if step is not None and checkpointable_name is not None and (held := self._held(step)):
+        if (
+            step is not None
+            and checkpointable_name is not None
+            and (ram_step := self._ram_step(step))
+        ):
             raise ValueError(
-                f"Step {held.step} is in RAM, where only a whole step can be deleted. Leave out "
+                f"Step {ram_step.step} is in RAM, where only a whole step can be deleted. Leave out "
                 "checkpointable_name, or save the step with force=True first."
             )
         is_whole = step is not None and checkpointable_name is None
@@ -259,11 +269,11 @@ def _offer(context: Any, items: Mapping[str, Any], custom_metadata: Any, metrics
             context.checkpointables.registry, value, name=name
         )
         is_tree = type(handler) is ocp.handlers.PyTreeHandler
-        offer.items[name] = Item(_orbax.typestr(type(handler)), is_tree)
+        offer.items[name] = ItemInfo(_orbax.typestr(type(handler)), is_tree)
         if is_tree:
             offer.trees[name] = value
         else:
-            offer.writers[name] = Writer(value, functools.partial(_write, handler, value))
+            offer.writers[name] = ItemWriter(value, functools.partial(_write, handler, value))
     return offer
 
 
@@ -274,27 +284,27 @@ def _write(handler: Any, value: Any, folder: pathlib.Path) -> None:
     _orbax.run_sync(write())
 
 
-def _replay(held: Held, trees: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    metrics = _orbax.typestr(_orbax.MetricsHandler) if held.metrics else None
-    return v0_items.replay_in_background(held, trees, lambda _: None, metrics)
+def _replay(ram_step: RamStep, trees: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    metrics = _orbax.typestr(_orbax.MetricsHandler) if ram_step.metrics else None
+    return v0_items.replay_in_background(ram_step, trees, lambda _: None, metrics)
 
 
-def _replaying(context: Any, held: Held) -> Any:
+def _replaying(context: Any, ram_step: RamStep) -> Any:
     """A context in which Orbax writes the step's files again, under their handlers' names."""
     registry = ocp.handlers.local_registry(include_global_registry=False)
-    for name, item in held.items.items():
-        handler = ocp.handlers.PyTreeHandler if item.is_tree else _replayer(item, held, name)
+    for name, item in ram_step.items.items():
+        handler = ocp.handlers.PyTreeHandler if item.is_tree else _replayer(item, ram_step, name)
         registry.add(handler, checkpointable_name=name)
     for handler, name in context.checkpointables.registry.get_all_entries():
-        if name and name not in held.items:  # Such as the one for the metrics.
+        if name and name not in ram_step.items:  # Such as the one for the metrics.
             registry.add(handler, checkpointable_name=name)
     context = ocp.Context(context)
     context.checkpointables.registry = registry
     return context
 
 
-def _replayer(item: Item, held: Held, name: str) -> type:
-    files = held.files_of(name)
+def _replayer(item: ItemInfo, ram_step: RamStep, name: str) -> type:
+    files = ram_step.files_of(name)
 
     class Replayer:
         async def save(self, directory: Any, _: Any) -> Any:
@@ -309,46 +319,48 @@ def _replayer(item: Item, held: Held, name: str) -> type:
     return Replayer
 
 
-def _wished(context: Any, held: Held, name: str, tree: Any) -> WishedTree:
+def _requested(context: Any, ram_step: RamStep, name: str, tree: Any) -> TreeRequest:
     leaves = _adapters.named_leaves(name, tree)
-    wishes = None if tree is None else {path: _wish(leaf) for path, leaf in leaves.items()}
-    return WishedTree(held.outline, name, tree, wishes, context.pytree.loading.partial_load)
+    requests = None if tree is None else {path: _request(leaf) for path, leaf in leaves.items()}
+    return TreeRequest(ram_step.outline, name, tree, requests, context.pytree.loading.partial_load)
 
 
-def _wish(target: Any) -> Wish:
+def _request(target: Any) -> LeafRequest:
     if any(target is kind for kind in (bool, int, float, str)):
-        return Wish(target)
+        return LeafRequest(target)
     if isinstance(target, _orbax.ArrayMetadata):
-        return Wish("jax", target.dtype, target.shape, target.sharding)
+        return LeafRequest("jax", target.dtype, target.shape, target.sharding)
     if isinstance(target, _orbax.NumpyMetadata):
-        return Wish("numpy", target.dtype, target.shape)
+        return LeafRequest("numpy", target.dtype, target.shape)
     sharding = getattr(target, "sharding", None)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) and sharding:
         if (mesh := jax.sharding.get_mesh()).empty:
-            raise Unusual
-        return Wish("jax", target.dtype, target.shape, jax.NamedSharding(mesh, sharding.spec))
-    return _adapters.wish_like(target)
+            raise NeedsOrbax
+        return LeafRequest(
+            "jax", target.dtype, target.shape, jax.NamedSharding(mesh, sharding.spec)
+        )
+    return _adapters.request_like(target)
 
 
-def _tree_metadata(held: Held, name: str) -> Any:
-    def describe(leaf: Leaf) -> Any:
+def _tree_metadata(ram_step: RamStep, name: str) -> Any:
+    def describe(leaf: TreeLeaf) -> Any:
         if leaf.kind == "jax":
-            sharding = held.outline.sharding_of(leaf)
+            sharding = ram_step.outline.sharding_of(leaf)
             return _orbax.ArrayMetadata(leaf.shape, leaf.numpy_dtype, sharding, None)
         if leaf.is_value:
             return "string" if leaf.kind == "str" else leaf.target()
         return _orbax.NumpyMetadata(leaf.shape, leaf.numpy_dtype, None)
 
-    return held.outline.plain(name, describe)
+    return ram_step.outline.plain(name, describe)
 
 
-def _describe(held: Held, metadata: Any) -> Any:
+def _describe(ram_step: RamStep, metadata: Any) -> Any:
     return ocp.training.CheckpointMetadata(
-        held.step,
-        epath.Path(held.folder),
+        ram_step.step,
+        epath.Path(ram_step.folder),
         metadata=metadata,
-        init_timestamp_nsecs=held.header.time,
-        commit_timestamp_nsecs=held.header.time,
-        custom_metadata=held.custom_metadata or {},
-        metrics=held.metrics,
+        init_timestamp_nsecs=ram_step.header.time,
+        commit_timestamp_nsecs=ram_step.header.time,
+        custom_metadata=ram_step.custom_metadata or {},
+        metrics=ram_step.metrics,
     )

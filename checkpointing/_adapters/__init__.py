@@ -6,7 +6,18 @@ passed the checks.
 
 from muster.checkpointing._adapters import _orbax as orbax_internals
 from muster.checkpointing._adapters import _v0_items as v0_items
-from muster.checkpointing._adapters._held import Held, Item, Offer, Writer, write_files
-from muster.checkpointing._adapters._outline import Leaf, Outline, named_leaves
-from muster.checkpointing._adapters._tier import RamTier, Save
-from muster.checkpointing._adapters._wishes import Unusual, Wish, WishedTree, wish_like
+from muster.checkpointing._adapters._outline import TreeLeaf, TreeOutline, named_leaves
+from muster.checkpointing._adapters._ram_step import (
+    ItemInfo,
+    ItemWriter,
+    Offer,
+    RamStep,
+    write_files,
+)
+from muster.checkpointing._adapters._requests import (
+    LeafRequest,
+    NeedsOrbax,
+    TreeRequest,
+    request_like,
+)
+from muster.checkpointing._adapters._tier import RamTier, SaveCall

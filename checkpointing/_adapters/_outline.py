@@ -16,7 +16,7 @@ _VALUES = {kind.__name__: kind for kind in (bool, int, float, str)}
 _EMPTIES = {kind.__name__: kind for kind in (dict, list, tuple, type(None))}
 
 
-class Leaf(msgspec.Struct, array_like=True, frozen=True):
+class TreeLeaf(msgspec.Struct, array_like=True, frozen=True):
     path: Path  # It starts with the item's name.
     kind: Literal["jax", "numpy", "numpy_scalar", "bool", "int", "float", "str"]
     dtype: str = ""
@@ -48,13 +48,13 @@ class Leaf(msgspec.Struct, array_like=True, frozen=True):
         return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=sharding)
 
 
-class Outline(msgspec.Struct):
-    leaves: list[Leaf]
+class TreeOutline(msgspec.Struct):
+    leaves: list[TreeLeaf]
     empties: list[tuple[Path, str]]
     shardings: list[str | None]  # In Orbax's notation.
 
     @classmethod
-    def of(cls, trees: Mapping[str, Any]) -> "Outline":
+    def of(cls, trees: Mapping[str, Any]) -> "TreeOutline":
         """Raises `TypeError` for a leaf that only a handler of the user's could store."""
         outline, numbers = cls([], [], []), dict[Any, int]()
         for keys, node in jax.tree_util.tree_flatten_with_path(trees, _orbax.is_empty_node)[0]:
@@ -63,13 +63,13 @@ class Outline(msgspec.Struct):
                 kind = "dict" if isinstance(node, Mapping) else type(node).__name__
                 outline.empties.append((path, kind if kind in _EMPTIES else "NoneType"))
             elif type(node) in _VALUES.values():
-                outline.leaves.append(Leaf(path, type(node).__name__))  # type: ignore[arg-type]
+                outline.leaves.append(TreeLeaf(path, type(node).__name__))  # type: ignore[arg-type]
             elif isinstance(node, jax.Array | np.ndarray | np.generic):
                 spec: Any = _layout.spec_of(path, node)
                 number = None
                 if isinstance(node, jax.Array):
                     number = numbers.setdefault(node.sharding, len(numbers))
-                leaf = Leaf(path, spec.kind, spec.dtype, spec.shape, spec.key_impl, number)
+                leaf = TreeLeaf(path, spec.kind, spec.dtype, spec.shape, spec.key_impl, number)
                 outline.leaves.append(leaf)
             else:
                 raise TypeError(f"{_layout.label(path)} is a {type(node).__name__}")
@@ -81,18 +81,18 @@ class Outline(msgspec.Struct):
         return zlib.compress(msgspec.msgpack.encode(self), 1)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Outline":
+    def decode(cls, data: bytes) -> "TreeOutline":
         return msgspec.msgpack.decode(zlib.decompress(data), type=cls)
 
-    def leaves_of(self, item: str) -> dict[str, Leaf]:
+    def leaves_of(self, item: str) -> dict[str, TreeLeaf]:
         return {leaf.name: leaf for leaf in self.leaves if leaf.path[0] == item}
 
-    def sharding_of(self, leaf: Leaf) -> Any:
+    def sharding_of(self, leaf: TreeLeaf) -> Any:
         """Orbax's record of the leaf's sharding, or None."""
         text = None if leaf.sharding is None else self.shardings[leaf.sharding]
         return text and _orbax.from_serialized_string(text)
 
-    def plain(self, item: str, value_of: Callable[[Leaf], Any]) -> Any:
+    def plain(self, item: str, value_of: Callable[[TreeLeaf], Any]) -> Any:
         """The item as dicts and lists, which is how Orbax restores it without a target."""
         nodes = [(leaf.path, value_of(leaf)) for leaf in self.leaves_of(item).values()]
         nodes += [(path, _EMPTIES[kind]()) for path, kind in self.empties if path[0] == item]
@@ -109,15 +109,15 @@ class Outliner:
     """Draws an outline only when the structure has changed, since it runs at every save."""
 
     def __init__(self) -> None:
-        self._drawn: tuple[Any, Outline, bytes] | None = None
+        self._drawn: tuple[Any, TreeOutline, bytes] | None = None
         self.shardings: dict[tuple[str, tuple[int, ...]], Any] = {}  # By name and shape.
 
-    def draw(self, trees: Mapping[str, Any]) -> tuple[Any, Outline, bytes]:
+    def draw(self, trees: Mapping[str, Any]) -> tuple[Any, TreeOutline, bytes]:
         """Returns the trees' `PyTreeDef`, their outline, and that as bytes."""
         leaves, treedef = jax.tree.flatten(trees)
         signature = treedef, list(map(_token, leaves))
         if not self._drawn or self._drawn[0] != signature:
-            outline = Outline.of(trees)
+            outline = TreeOutline.of(trees)
             # A state whose leaves come and go must not make this grow.
             last = self._drawn[1].leaves if self._drawn else outline.leaves
             keys = {(leaf.name, leaf.shape) for leaf in last} & self.shardings.keys()
@@ -126,7 +126,7 @@ class Outliner:
             self.note(outline.leaves, leaves)
         return treedef, *self._drawn[1:]
 
-    def note(self, leaves: list[Leaf], values: list[Any]) -> None:
+    def note(self, leaves: list[TreeLeaf], values: list[Any]) -> None:
         """Remembers shardings that suit this job's devices."""
         for leaf, value in zip(leaves, values, strict=True):
             if isinstance(value, jax.Array):

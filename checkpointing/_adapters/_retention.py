@@ -11,17 +11,17 @@ from orbax.checkpoint.checkpoint_manager import CheckpointInfo
 
 from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base, _history, _store
-from muster.checkpointing._adapters._held import Held
+from muster.checkpointing._adapters._ram_step import RamStep
 from muster.checkpointing._base import CheckpointError
 
 
-def info_of(held: Held) -> Any:
-    return CheckpointInfo(held.step, datetime.datetime.now(datetime.UTC), held.metrics)
+def info_of(ram_step: RamStep) -> Any:
+    return CheckpointInfo(ram_step.step, datetime.datetime.now(datetime.UTC), ram_step.metrics)
 
 
-def would_keep(orbax: Any, held: Held) -> bool:
+def would_keep(orbax: Any, ram_step: RamStep) -> bool:
     kept = orbax._preservation_policy.should_preserve(
-        [*orbax._checkpoints, info_of(held)], context=policies.PreservationContext()
+        [*orbax._checkpoints, info_of(ram_step)], context=policies.PreservationContext()
     )
     return bool(kept[-1])
 

@@ -15,12 +15,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base, _layout
-from muster.checkpointing._adapters import _held
-from muster.checkpointing._adapters._anchor import Anchor
+from muster.checkpointing._adapters import _ram_step
+from muster.checkpointing._adapters._base_step import BaseStep
 from muster.checkpointing._adapters._front import FrontManager
-from muster.checkpointing._adapters._held import Header, Held, Offer, Share, Unfit
-from muster.checkpointing._adapters._outline import Leaf, Outliner
-from muster.checkpointing._adapters._wishes import WishedTree
+from muster.checkpointing._adapters._outline import Outliner, TreeLeaf
+from muster.checkpointing._adapters._ram_step import Offer, RamStep, Share, StepHeader, Unfit
+from muster.checkpointing._adapters._requests import TreeRequest
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
 from muster.checkpointing._history import Entry
 from muster.checkpointing._pytree import Contents
@@ -29,7 +29,7 @@ from muster.runtime._internal import describe_error, printable
 ITEMS = "muster-items"
 
 
-class HeldSteps:
+class RamSteps:
     """Every process makes the same calls, except for reading `steps`."""
 
     def __init__(
@@ -45,9 +45,9 @@ class HeldSteps:
         self._unfit: set[str] = set()
         self._warned: set[str | None] = set()
         self._may_differ = jax.process_count() > 1 and jax.process_index() == 0
-        self.steps: dict[int, Held] = {}  # In order.
-        self._before: dict[int, Held] = {}  # What `steps` goes back to if the last save fails.
-        _held.remove(self._folder)
+        self.steps: dict[int, RamStep] = {}  # In order.
+        self._before: dict[int, RamStep] = {}  # What `steps` goes back to if the last save fails.
+        _ram_step.remove(self._folder)
 
     def find(self) -> None:
         """Reads what earlier jobs have left, without the arrays."""
@@ -59,20 +59,20 @@ class HeldSteps:
             self._restore(max(found), {})
         self.steps = dict(sorted(found.items()))
 
-    def _restore(self, step: int, targets: Mapping[str, Any]) -> tuple[Held, dict[str, Any]]:
+    def _restore(self, step: int, targets: Mapping[str, Any]) -> tuple[RamStep, dict[str, Any]]:
         restored = self._fetch(step, targets)
-        held = Held.of(restored, self._folder / str(step), self.steps.get(step))
+        ram_step = RamStep.of(restored, self._folder / str(step), self.steps.get(step))
         if step in self.steps:
-            self.steps = {**self.steps, step: held}
-        held.lay_out()
-        return held, restored.state
+            self.steps = {**self.steps, step: ram_step}
+        ram_step.lay_out()
+        return ram_step, restored.state
 
     def _fetch(self, step: int, targets: Mapping[str, Any]) -> Restored:
         """In a job of another size, all get the host values of process 0, as from Orbax."""
-        held = self.steps.get(step)
-        if not held or held.processes == jax.process_count():
+        ram_step = self.steps.get(step)
+        if not ram_step or ram_step.processes == jax.process_count():
             return self.manager.fetch(step, targets)
-        hosts = {leaf.name for leaf in held.outline.leaves if leaf.kind != "jax"}
+        hosts = {leaf.name for leaf in ram_step.outline.leaves if leaf.kind != "jax"}
         restored = self.manager.fetch(step, {n: t for n, t in targets.items() if n not in hosts})
         rest = {name: target for name, target in targets.items() if name in hosts}
         first = self.manager.peek(self.manager.committed()[step], rest)
@@ -80,15 +80,15 @@ class HeldSteps:
         return restored
 
     @property
-    def candidates(self) -> list[Held]:
+    def candidates(self) -> list[RamStep]:
         """The steps that are committed, whatever becomes of the save in flight, and that save."""
         return list((self._before | self.steps).values())
 
     def _keep(self, steps: Collection[int]) -> None:
-        dropped = [held for step, held in self.steps.items() if step not in steps]
-        self.steps = {step: held for step, held in self.steps.items() if step in steps}
-        for held in dropped:
-            _held.remove(held.folder)
+        dropped = [ram_step for step, ram_step in self.steps.items() if step not in steps]
+        self.steps = {step: ram_step for step, ram_step in self.steps.items() if step in steps}
+        for ram_step in dropped:
+            _ram_step.remove(ram_step.folder)
 
     def _drop(self, is_gone: Callable[[int], bool]) -> None:
         self._keep([step for step in self.steps if not is_gone(step)])
@@ -111,7 +111,7 @@ class HeldSteps:
     def forget_failed(self) -> None:
         """Once a save is known to have failed, goes back to the steps before it. It is local."""
         committed = self.manager.committed()
-        before = {step: held for step, held in self._before.items() if step in committed}
+        before = {step: ram_step for step, ram_step in self._before.items() if step in committed}
         self._keep(committed)
         self.steps = self._before = dict(sorted((self.steps | before).items()))
 
@@ -125,7 +125,7 @@ class HeldSteps:
         self,
         step: int,
         offered: Callable[[], Offer],
-        anchor: Anchor,
+        base_step: BaseStep,
         is_owed: bool = False,
         is_passing: bool = False,
     ) -> bool:
@@ -143,13 +143,13 @@ class HeldSteps:
         except Exception as error:  # Orbax would have skipped this step without a look.
             return self._refuse(step, None, describe_error(error))
         if (files := self._capture(step, offer, folder)) is None:
-            _held.remove(folder)
+            _ram_step.remove(folder)
             return False
         owed = [*self.manager.pinned, *[step] * is_owed]
-        header = Header(
-            offer.items, encoded, anchor, time.time_ns(), jax.device_count(), owed, is_passing
+        header = StepHeader(
+            offer.items, encoded, base_step, time.time_ns(), jax.device_count(), owed, is_passing
         )
-        held = Held(
+        ram_step = RamStep(
             *(step, header, outline, custom, offer.metrics, jax.process_count(), files, folder),
             *(treedef, offer.settings),
         )
@@ -158,7 +158,7 @@ class HeldSteps:
             metrics = None if offer.metrics is None else {"metrics": offer.metrics}
             extras = {"process_state": share, "custom_metadata": custom, "metrics": metrics}
             self.manager.put(step, offer.trees, is_due, **extras)
-            self._before, self.steps = self.steps, {**self.steps, step: held}
+            self._before, self.steps = self.steps, {**self.steps, step: ram_step}
             if is_due:
                 if failure := self.manager.settle():
                     raise failure
@@ -173,7 +173,7 @@ class HeldSteps:
         finally:
             self._keep(self.manager.all_steps())
             if step not in self.steps:
-                _held.remove(folder)
+                _ram_step.remove(folder)
 
     def warn_of_own_values(self, step: int) -> None:
         """For a step that goes to Orbax. Scripts that have such leaves must keep working."""
@@ -186,7 +186,7 @@ class HeldSteps:
                     _layout.some_names(paths),
                 )
 
-    def check(self, step: int, offered: Callable[[], Offer], anchor: Anchor) -> None:
+    def check(self, step: int, offered: Callable[[], Offer], base_step: BaseStep) -> None:
         """Puts the trees through the checks, of a step whose other items do not fit into RAM."""
 
         def trees_only() -> Offer:
@@ -194,7 +194,7 @@ class HeldSteps:
             items = {name: offer.items[name] for name in offer.trees}
             return dataclasses.replace(offer, items=items, writers={})
 
-        self.save(step, trees_only, anchor, is_passing=True)
+        self.save(step, trees_only, base_step, is_passing=True)
 
     def add_metrics(self, step: int, metrics: Any) -> None:
         """Gives the newest step the metrics that it lacks."""
@@ -213,11 +213,11 @@ class HeldSteps:
             return None
         problems = []
         for name, writer in sorted(offer.writers.items()):
-            room = _held.LARGEST_FILES - sum(map(len, files.values()))
+            room = _ram_step.LARGEST_FILES - sum(map(len, files.values()))
             try:
                 if name == min(offer.writers):
-                    _held.renew(folder)
-                files |= _held.capture(name, writer, folder, room)
+                    _ram_step.renew(folder)
+                files |= _ram_step.capture(name, writer, folder, room)
             except Exception as error:  # The next handler may wait for this process, so go on.
                 is_unfit = isinstance(error, Unfit)
                 problems.append((name, str(error) if is_unfit else describe_error(error), is_unfit))
@@ -239,38 +239,44 @@ class HeldSteps:
         self._warned.add(item)
         return False
 
-    def restore(self, step: int, wished: Mapping[str, WishedTree]) -> tuple[Held, dict[str, Any]]:
-        """Returns the step, now with every process's files, and the trees that were wished for."""
-        targets = {name: leaf for tree in wished.values() for name, leaf in tree.targets.items()}
-        held, values = self._restore(step, targets)
-        leaves = [leaf for tree in wished.values() for leaf in tree.leaves]
+    def restore(
+        self, step: int, requested: Mapping[str, TreeRequest]
+    ) -> tuple[RamStep, dict[str, Any]]:
+        """Returns the step, now with every process's files, and the trees that were requested."""
+        targets = {name: leaf for tree in requested.values() for name, leaf in tree.targets.items()}
+        ram_step, values = self._restore(step, targets)
+        leaves = [leaf for tree in requested.values() for leaf in tree.leaves]
         self._outliner.note(leaves, [values[leaf.name] for leaf in leaves])
-        return held, {item: tree.build(values) for item, tree in wished.items()}
+        return ram_step, {item: tree.build(values) for item, tree in requested.items()}
 
     def trees_for_orbax(
-        self, held: Held, items: Collection[str], entry: Entry | None = None
-    ) -> tuple[Held, dict[str, Any]]:
+        self, ram_step: RamStep, items: Collection[str], entry: Entry | None = None
+    ) -> tuple[RamStep, dict[str, Any]]:
         """The trees among `items`, with the types of leaf that were saved.
 
         Given the step's `entry`, it is local, changes nothing and is safe in any thread.
         """
-        leaves = [leaf for leaf in held.outline.leaves if leaf.path[0] in items]
-        targets = {leaf.name: leaf.target(self._place_for(held, leaf)) for leaf in leaves}
+        leaves = [leaf for leaf in ram_step.outline.leaves if leaf.path[0] in items]
+        targets = {leaf.name: leaf.target(self._place_for(ram_step, leaf)) for leaf in leaves}
         if entry:
             restored = self.manager.peek(entry, targets)
-            held, values = Held.of(restored, held.folder, held), restored.state
+            ram_step, values = RamStep.of(restored, ram_step.folder, ram_step), restored.state
         else:
-            held, values = self._restore(held.step, targets)
-        names = [name for name in items if held.items[name].is_tree]
-        if held.treedef is None:
-            return held, {n: held.outline.plain(n, lambda leaf: values[leaf.name]) for n in names}
-        trees = held.treedef.unflatten(values.get(leaf.name) for leaf in held.outline.leaves)
-        return held, {name: trees[name] for name in names}
+            ram_step, values = self._restore(ram_step.step, targets)
+        names = [name for name in items if ram_step.items[name].is_tree]
+        if ram_step.treedef is None:
+            return ram_step, {
+                n: ram_step.outline.plain(n, lambda leaf: values[leaf.name]) for n in names
+            }
+        trees = ram_step.treedef.unflatten(
+            values.get(leaf.name) for leaf in ram_step.outline.leaves
+        )
+        return ram_step, {name: trees[name] for name in names}
 
-    def _place_for(self, held: Held, leaf: Leaf) -> Any:
+    def _place_for(self, ram_step: RamStep, leaf: TreeLeaf) -> Any:
         """A sharding for an array that only passes through on its way to the store."""
         sharding = self._outliner.shardings.get((leaf.name, leaf.shape))
-        same_job = (held.processes, held.header.devices) == (
+        same_job = (ram_step.processes, ram_step.header.devices) == (
             jax.process_count(),
             jax.device_count(),
         )
@@ -284,7 +290,7 @@ class HeldSteps:
 
     def release(self) -> None:
         self.steps = self._before = {}
-        _held.remove(self._folder)
+        _ram_step.remove(self._folder)
 
 
 def _spread(shape: tuple[int, ...]) -> NamedSharding:

@@ -18,12 +18,12 @@ from etils import epath
 
 from muster import barrier
 from muster.checkpointing import _base, _formats, _history, _local, _store
-from muster.checkpointing._adapters import _anchor, _retention
-from muster.checkpointing._adapters._anchor import NO_STEP, Tracker
-from muster.checkpointing._adapters._held import Held, Offer
-from muster.checkpointing._adapters._rescue import Lacking, Replay, Rescue
-from muster.checkpointing._adapters._steps import HeldSteps
-from muster.checkpointing._adapters._wishes import WishedTree
+from muster.checkpointing._adapters import _base_step, _retention
+from muster.checkpointing._adapters._base_step import NO_STEP, BaseTracker
+from muster.checkpointing._adapters._early_upload import Lacking, OrbaxEarlyUpload, Replay
+from muster.checkpointing._adapters._ram_step import Offer, RamStep
+from muster.checkpointing._adapters._requests import TreeRequest
+from muster.checkpointing._adapters._steps import RamSteps
 from muster.checkpointing._base import (
     CheckpointError,
     CheckpointManagerOptions,
@@ -37,14 +37,14 @@ _PATIENCE = 30.0  # Seconds that a process with an exception waits for the other
 _GRACE = 2.0  # Seconds that a save in flight gets after an exception.
 
 # Has Orbax write the given trees and the step's other items, as that step, and waits for it.
-Persist = Callable[[Held, dict[str, Any]], None]
+Persist = Callable[[RamStep, dict[str, Any]], None]
 T = TypeVar("T")
 
 _open: dict[tuple[pathlib.Path, str], "RamTier"] = {}
 
 
 @dataclasses.dataclass
-class Save:
+class SaveCall:
     """A call to an adapter's `save`."""
 
     step: int
@@ -52,7 +52,7 @@ class Save:
     metrics: Any
     force: bool
     overwrite: bool = False
-    is_held: bool = False  # Whether RAM has taken it.
+    is_in_ram: bool = False  # Whether RAM has taken it.
     ending: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
@@ -82,7 +82,7 @@ class RamTier:
         if self._local and (earlier := _open.get((self._local, self._place))):
             earlier._give_way()
         self._pid, self._thread = os.getpid(), threading.local()
-        self._ram: HeldSteps | None = None
+        self._ram: RamSteps | None = None
         self._is_stale = False  # Nothing in RAM counts, and the next save deletes it.
         self._is_urgent = False  # The next step goes to Orbax, whatever its policy says.
         self._loaded: int | None = None  # The last step that was loaded since the last save.
@@ -100,7 +100,7 @@ class RamTier:
         if isinstance(active, Collection) and len(active) < jax.process_count():
             return _warn("Muster keeps no step in RAM, since active_processes leaves some out.")
         self._orbax, self._persist = orbax, persist
-        self._tracker = Tracker(orbax, self._place)
+        self._tracker = BaseTracker(orbax, self._place)
         self._store = _base.Store(self._place, self._options.persistent.timeout)
         if not isinstance(orbax._checkpointer, ocp.AsyncCheckpointer):
             self._options = dataclasses.replace(self._options, enable_async_checkpointing=False)
@@ -108,7 +108,7 @@ class RamTier:
             not _runtime.coordinator() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         )
         run = _base.checksum(os.fsencode(self._place))
-        ram = HeldSteps(self._local, run, self._options, self._open_latest)
+        ram = RamSteps(self._local, run, self._options, self._open_latest)
         try:
             ram.find()
             self._is_stale = not self._counts(ram, run)
@@ -116,7 +116,9 @@ class RamTier:
             ram.manager.abandon(error)
             raise
         self._in_place_of_default = signal.getsignal(signal.SIGTERM) if was_fatal else None
-        self._rescue = Rescue(orbax, ram, self._tracker, self._options, replay, self._lacking)
+        self._rescue = OrbaxEarlyUpload(
+            orbax, ram, self._tracker, self._options, replay, self._lacking
+        )
         self._ram, _open[self._local, self._place] = ram, self
 
     def _open_latest(self) -> _formats.ForeignStep:
@@ -126,24 +128,24 @@ class RamTier:
         save = _history.SaveInfo("", _history.FOREIGN, step)
         return _formats.ForeignStep(self._store, name, save, item_name=None)
 
-    def _counts(self, ram: HeldSteps, run: str) -> bool:
+    def _counts(self, ram: RamSteps, run: str) -> bool:
         """Whether to go on from what earlier jobs have left in RAM. Process 0 decides."""
         if ram.manager.is_stranded:
             _warn("The steps in RAM cannot be recovered. Only those in %s are left.", self._place)
         if not ram.steps:
             return False
-        held, ballot = ram.steps[max(ram.steps)], None
-        anchor = held.header.anchor
+        ram_step, ballot = ram.steps[max(ram.steps)], None
+        base_step = ram_step.header.base_step
         if jax.process_index() == 0:
-            taken = [ram.steps[step] for step in held.header.owed if step in ram.steps]
+            taken = [ram.steps[step] for step in ram_step.header.owed if step in ram.steps]
             kept = [own.step for own in taken if _retention.would_keep(self._orbax, own)]
-            ballot = [self._latest, self._tracker.judge(anchor), kept]
+            ballot = [self._latest, self._tracker.judge(base_step), kept]
         latest, verdict, kept = barrier.broadcast(ballot, "muster.checkpointing anchor")
-        if held.step <= latest:
+        if ram_step.step <= latest:
             return False
         if verdict == "unknown" and not self._options.persistent.recreate:
             raise CheckpointError(
-                f"Step {held.step} is in RAM, but {printable(self._place)} has no trace of its "
+                f"Step {ram_step.step} is in RAM, but {printable(self._place)} has no trace of its "
                 "run, and may not be the directory that the run had. RAM was not changed."
                 "\n  If the directory is not mounted or has been moved, put it back."
                 "\n  To go on from RAM, pass local_options=CheckpointManagerOptions("
@@ -154,13 +156,13 @@ class RamTier:
             _warn(
                 "Ignoring step %d in RAM: %s has been emptied, rolled back or written by another "
                 "job since. The next save deletes it.",
-                *(held.step, self._place),
+                *(ram_step.step, self._place),
             )
             return False
-        self._tracker.follow(anchor)
+        self._tracker.follow(base_step)
         self._owed = [step for step in kept if step > latest]
-        if anchor.newest > latest and anchor.newest not in self._owed:
-            self._make_up_for(anchor.newest)
+        if base_step.newest > latest and base_step.newest not in self._owed:
+            self._make_up_for(base_step.newest)
         return True
 
     def _make_up_for(self, step: int) -> None:
@@ -174,17 +176,17 @@ class RamTier:
 
     @property
     def _latest(self) -> int:
-        return _anchor.latest_of(self._orbax)
+        return _base_step.latest_of(self._orbax)
 
     @property
-    def steps(self) -> dict[int, Held]:
+    def steps(self) -> dict[int, RamStep]:
         """The steps in RAM that count, in order."""
         ram = self._ram
         return self._counting(ram.steps.values()) if ram and ram.steps else {}
 
-    def _counting(self, steps: Collection[Held]) -> dict[int, Held]:
+    def _counting(self, steps: Collection[RamStep]) -> dict[int, RamStep]:
         latest = math.inf if self._is_stale else self._latest
-        newer = (held for held in steps if held.step > latest)
+        newer = (ram_step for ram_step in steps if ram_step.step > latest)
         return {h.step: h for h in newer if not h.header.is_passing or h.step in self._owed}
 
     def _lacking(self) -> Lacking | None:
@@ -193,9 +195,9 @@ class RamTier:
             return None
         return Lacking(list(self._counting(ram.candidates).values()), self._owed)
 
-    def held(self, step: Any) -> Held | None:
+    def ram_step(self, step: Any) -> RamStep | None:
         """A step in RAM that counts. `step` may be an array, which cannot be a key."""
-        return next((held for own, held in self.steps.items() if own == step), None)
+        return next((ram_step for own, ram_step in self.steps.items() if own == step), None)
 
     @contextlib.contextmanager
     def listing_again(self) -> Iterator[None]:
@@ -252,7 +254,7 @@ class RamTier:
         is_new = step >= self._latest if overwrite else step > self._latest
         return step - 1 if is_new and step < newest else None
 
-    def save(self, call: Save, to_orbax: Callable[[bool, bool], T]) -> T:
+    def save(self, call: SaveCall, to_orbax: Callable[[bool, bool], T]) -> T:
         """`to_orbax` makes Orbax's own call, with `force` and `overwrite`.
 
         Orbax checks the arguments and then asks its policy, which the adapter leaves to `route`.
@@ -276,7 +278,7 @@ class RamTier:
             self._thread.call = self._replacing = None
             ram.manager.pin(ram.manager.pinned[-1:])  # Orbax writes one step at a time.
 
-    def _arrive(self, call: Save) -> None:
+    def _arrive(self, call: SaveCall) -> None:
         assert self._ram
         step = call.step
         self.reached_preemption(step)
@@ -321,16 +323,16 @@ class RamTier:
         replaces = step == latest and (call.overwrite or step == self._unasked)
         if not is_due:
             if is_wanted:
-                call.is_held = ram.save(step, call.offered, self._tracker.anchor())
+                call.is_in_ram = ram.save(step, call.offered, self._tracker.base_step())
             elif step == newest:
                 ram.add_metrics(step, call.metrics)
             return False
         if step > latest or replaces:
-            anchor, is_passing = self._tracker.anchor(), not is_wanted and newest is None
+            base_step, is_passing = self._tracker.base_step(), not is_wanted and newest is None
             try:
-                call.is_held = ram.save(step, call.offered, anchor, True, is_passing)
-                if not call.is_held and newest is None:
-                    ram.check(step, call.offered, anchor)
+                call.is_in_ram = ram.save(step, call.offered, base_step, True, is_passing)
+                if not call.is_in_ram and newest is None:
+                    ram.check(step, call.offered, base_step)
             except CheckpointError:
                 self._is_urgent = True  # Otherwise Orbax would get no step for a whole interval.
                 raise
@@ -352,37 +354,39 @@ class RamTier:
     def _without_rescue(self) -> Iterator[None]:
         """Collective. Surrounds every change to Orbax's directory, or to which steps count."""
         with self._rescue.paused() as written:
-            for held in written:
-                if held.step > self._latest:
-                    self._orbax._checkpoints.append(_retention.info_of(held))
-                self._tracker.began(held.step)
-                self._unasked = None if held.step in self._owed else held.step
+            for ram_step in written:
+                if ram_step.step > self._latest:
+                    self._orbax._checkpoints.append(_retention.info_of(ram_step))
+                self._tracker.began(ram_step.step)
+                self._unasked = None if ram_step.step in self._owed else ram_step.step
             yield
 
-    def _give_to_orbax(self, held: Held, trees: dict[str, Any]) -> None:
+    def _give_to_orbax(self, ram_step: RamStep, trees: dict[str, Any]) -> None:
         self._wait_for_orbax()
-        if held.step < max(self.steps):
-            self._tracker.vouch(held.step)
-        with _retention.keeping(self._orbax, held.step):
-            self._persist(held, trees)
-        self._tracker.began(held.step)
+        if ram_step.step < max(self.steps):
+            self._tracker.vouch(ram_step.step)
+        with _retention.keeping(self._orbax, ram_step.step):
+            self._persist(ram_step, trees)
+        self._tracker.began(ram_step.step)
 
-    def _catch_up(self, ram: HeldSteps) -> None:
+    def _catch_up(self, ram: RamSteps) -> None:
         """Writes the steps that Orbax did not finish. A save would free their slots."""
         if not self._owed:
             return
         with self._without_rescue(), _runtime.watchdog_paused():
-            for held in [held for held in self.steps.values() if held.step in self._owed]:
+            for ram_step in [
+                ram_step for ram_step in self.steps.values() if ram_step.step in self._owed
+            ]:
                 try:
-                    found = ram.trees_for_orbax(held, list(held.items))
+                    found = ram.trees_for_orbax(ram_step, list(ram_step.items))
                 except CheckpointError:  # Only now are its arrays read.
-                    self._make_up_for(held.step)
+                    self._make_up_for(ram_step.step)
                 else:
                     self._give_to_orbax(*found)
                 ram.restore(max(ram.steps), {})  # The next save goes on from the last restore.
             self._owed = []
 
-    def _store_last_good(self, ram: HeldSteps) -> None:
+    def _store_last_good(self, ram: RamSteps) -> None:
         """After a save has failed on every process. It never hides that failure."""
         try:
             ram.manager.meet("close", _PATIENCE)  # Another process may be leaving with the error.
@@ -390,16 +394,16 @@ class RamTier:
         except Exception as error:
             logging.error("The newest step may be in RAM only: %s", describe_error(error))
 
-    def _store_newest(self, ram: HeldSteps) -> None:
+    def _store_newest(self, ram: RamSteps) -> None:
         with self._without_rescue(), _runtime.watchdog_paused(), _runtime.kept_alive():
             self._wait_for_orbax()
             self._catch_up(ram)
             if steps := self.steps:
-                held = steps[max(steps)]
-                ram.manager.compare_replicas(held.step)
-                ram.warn_of_own_values(held.step)
-                self._give_to_orbax(*ram.trees_for_orbax(held, list(held.items)))
-                self._unasked = held.step
+                ram_step = steps[max(steps)]
+                ram.manager.compare_replicas(ram_step.step)
+                ram.warn_of_own_values(ram_step.step)
+                self._give_to_orbax(*ram.trees_for_orbax(ram_step, list(ram_step.items)))
+                self._unasked = ram_step.step
 
     def _die_if_overdue(self, step: int) -> None:
         """A SIGTERM ends a lone process that has no handler. Muster only puts that off."""
@@ -421,36 +425,38 @@ class RamTier:
         if self._ram:
             self._ram.manager.forget_bad_numbers()
 
-    def restore(self, step: int, wished: Mapping[str, WishedTree]) -> tuple[Held, dict[str, Any]]:
+    def restore(
+        self, step: int, requested: Mapping[str, TreeRequest]
+    ) -> tuple[RamStep, dict[str, Any]]:
         assert self._ram
-        return self._ram.restore(step, wished)
+        return self._ram.restore(step, requested)
 
-    def check_items(self, held: Held, names: Collection[str]) -> None:
-        if absent := [name for name in names if name not in held.items]:
+    def check_items(self, ram_step: RamStep, names: Collection[str]) -> None:
+        if absent := [name for name in names if name not in ram_step.items]:
             raise KeyError(
-                f"Step {held.step}, which is in RAM, was saved with the items {list(held.items)}, "
+                f"Step {ram_step.step}, which is in RAM, was saved with the items {list(ram_step.items)}, "
                 f"and lacks {absent}. Pass every item to every save, or load an earlier step."
             )
-        others = [n for n, item in held.items.items() if not item.is_tree and n not in names]
+        others = [n for n, item in ram_step.items.items() if not item.is_tree and n not in names]
         if others and not self._has_trained:
             _warn(
                 "Step %d has the items %s too, which this load leaves out. The step is in RAM, so "
                 "a trainer that looks for them in %s does not find them.",
-                *(held.step, others, self._place),
+                *(ram_step.step, others, self._place),
             )
 
     @contextlib.contextmanager
     def through_the_store(
-        self, held: Held, items: Collection[str]
-    ) -> Iterator[tuple[Any, Held, dict[str, Any]]]:
+        self, ram_step: RamStep, items: Collection[str]
+    ) -> Iterator[tuple[Any, RamStep, dict[str, Any]]]:
         """For items that only Orbax can load: a directory to write them to, and their trees."""
         assert self._ram
         scratch = self._orbax.directory / SCRATCH
         message = "To load %s from step %d as asked, Orbax first writes it from RAM to %s."
-        _warn(message, list(items), held.step, str(scratch))
+        _warn(message, list(items), ram_step.step, str(scratch))
         self._wait_for_orbax()
         try:
-            yield scratch, *self._ram.trees_for_orbax(held, items)
+            yield scratch, *self._ram.trees_for_orbax(ram_step, items)
             barrier.wait("muster.checkpointing scratch", timeout=self._options.persistent.timeout)
         finally:
             if jax.process_index() == 0:
@@ -463,15 +469,15 @@ class RamTier:
             yield False
             return
         with self._without_rescue():
-            if held := self.held(step):
-                ram.delete(held.step)
+            if ram_step := self.ram_step(step):
+                ram.delete(ram_step.step)
             elif step == self._latest:
                 # The steps that it has superseded must not count again once it is gone.
                 for own in sorted({int(step), *(own for own in ram.steps if own < step)}):
                     ram.delete(own)
                 if self.steps:
                     self._vouch_without(step)
-            yield held is not None
+            yield ram_step is not None
 
     def forget_cancelled(self, step: int) -> None:
         """Orbax has given up writing a step, at the user's wish. RAM must not bring it back."""
@@ -534,7 +540,7 @@ class RamTier:
             if failure and is_clean:
                 raise failure
 
-    def _make_persistent(self, ram: HeldSteps) -> None:
+    def _make_persistent(self, ram: RamSteps) -> None:
         self._store_newest(ram)
         if self._is_stale:  # It counts again if the user puts Orbax's steps back.
             return

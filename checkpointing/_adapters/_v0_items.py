@@ -12,10 +12,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from muster.checkpointing._adapters import _held, _orbax
-from muster.checkpointing._adapters._held import Held, Item, Offer, Writer
-from muster.checkpointing._adapters._outline import Leaf, named_leaves
-from muster.checkpointing._adapters._wishes import Unusual, Wish, WishedTree, wish_like
+from muster.checkpointing._adapters import _orbax, _ram_step
+from muster.checkpointing._adapters._outline import TreeLeaf, named_leaves
+from muster.checkpointing._adapters._ram_step import ItemInfo, ItemWriter, Offer, RamStep
+from muster.checkpointing._adapters._requests import (
+    LeafRequest,
+    NeedsOrbax,
+    TreeRequest,
+    request_like,
+)
 
 _PYTREES = (ocp.StandardCheckpointHandler, ocp.PyTreeCheckpointHandler)
 # These handlers store `args.item` as arrays, which Muster can do itself.
@@ -34,12 +39,12 @@ _OF_TREES = {
 def add(offer: Offer, name: str, handler: Any, args: Any) -> None:
     is_tree = _OF_TREES.get(handler.typestr()) == (type(handler), type(args))
     custom_metadata = getattr(args, "custom_metadata", None) if is_tree else None
-    offer.items[name] = Item(handler.typestr(), is_tree, custom_metadata)
+    offer.items[name] = ItemInfo(handler.typestr(), is_tree, custom_metadata)
     if is_tree:
         offer.trees[name], offer.settings[name] = args.item, dataclasses.replace(args, item=None)
     else:
         value = getattr(args, "item", args)
-        offer.writers[name] = Writer(value, functools.partial(_write, handler, args))
+        offer.writers[name] = ItemWriter(value, functools.partial(_write, handler, args))
 
 
 def _write(handler: Any, args: Any, folder: pathlib.Path) -> None:
@@ -69,7 +74,7 @@ class _Replayer(ocp.CheckpointHandler):  # type: ignore[misc]
 
     def save(self, directory: Any, args: _Files) -> None:
         if jax.process_index() == 0:
-            _held.write_files(directory, args.files)
+            _ram_step.write_files(directory, args.files)
 
     def restore(self, directory: Any, args: Any = None) -> _Files:
         return _Files({path.name: path.read_bytes() for path in directory.iterdir()})
@@ -79,16 +84,16 @@ class _Replayer(ocp.CheckpointHandler):  # type: ignore[misc]
             self._handler.finalize(directory)
 
 
-def replay(held: Held, name: str, trees: Mapping[str, Any], handler: Any) -> tuple[Any, Any]:
+def replay(ram_step: RamStep, name: str, trees: Mapping[str, Any], handler: Any) -> tuple[Any, Any]:
     """A handler and args that write an item to the store. `handler` is the manager's, or None."""
-    item = held.items[name]
+    item = ram_step.items[name]
     if not item.is_tree:
-        return _Replayer(item.handler, handler), _Files(held.files_of(name))
+        return _Replayer(item.handler, handler), _Files(ram_step.files_of(name))
     (kind, save_args), tree = _OF_TREES[item.handler], trees[name]
     if kind is ocp.NumpyRandomKeyCheckpointHandler and isinstance(tree, list):
         tree = tuple(tree)
-    if name in held.settings:
-        args = dataclasses.replace(held.settings[name], item=tree)
+    if name in ram_step.settings:
+        args = dataclasses.replace(ram_step.settings[name], item=tree)
     elif kind in _PYTREES:
         args = save_args(tree, custom_metadata=item.custom_metadata)
     else:
@@ -117,28 +122,31 @@ class _TreeWriter(ocp.PyTreeCheckpointHandler):  # type: ignore[misc]
 
 
 def replay_in_background(
-    held: Held, trees: Mapping[str, Any], handler_of: Callable[[str], Any], metrics: str | None
+    ram_step: RamStep,
+    trees: Mapping[str, Any],
+    handler_of: Callable[[str], Any],
+    metrics: str | None,
 ) -> dict[str, tuple[Any, Any]]:
     """Like `replay`, for all items of either adapter. `metrics` names their handler, if any."""
     items: dict[str, tuple[Any, Any]] = {}
-    for name, item in held.items.items():
+    for name, item in ram_step.items.items():
         kind = _OF_TREES.get(item.handler, _PYTREES)[0]
         if item.is_tree and kind in _PYTREES:
-            casts = getattr(held.settings.get(name), "save_args", None)
+            casts = getattr(ram_step.settings.get(name), "save_args", None)
             args = ocp.args.PyTreeSave(trees[name], casts, custom_metadata=item.custom_metadata)
             items[name] = _TreeWriter(item.handler), args
         else:
-            items[name] = replay(held, name, trees, handler_of(name))
+            items[name] = replay(ram_step, name, trees, handler_of(name))
     if metrics:
-        files = _Files({"metrics": json.dumps(held.metrics).encode()})
+        files = _Files({"metrics": json.dumps(ram_step.metrics).encode()})
         items["metrics"] = _Replayer(metrics, None), files
     return items
 
 
 def reader(handler: Any, args: Any) -> Callable[[pathlib.Path], Any]:
-    """For an item that is no tree. Raises `Unusual` if the manager has no handler for it yet."""
+    """For an item that is no tree. Raises `NeedsOrbax` if the manager has no handler for it yet."""
     if handler is None:
-        raise Unusual
+        raise NeedsOrbax
     if args is None:
         args = ocp.args.get_registered_args_cls(handler)[1]()
 
@@ -149,62 +157,64 @@ def reader(handler: Any, args: Any) -> Callable[[pathlib.Path], Any]:
     return read
 
 
-def wished(held: Held, name: str, handler: Any, args: Any) -> WishedTree:
-    """For a tree. Raises `Unusual` if only Orbax can do what the args ask."""
-    if _OF_TREES[held.items[name].handler][0] not in _PYTREES:
-        raise Unusual
+def requested(ram_step: RamStep, name: str, handler: Any, args: Any) -> TreeRequest:
+    """For a tree. Raises `NeedsOrbax` if only Orbax can do what the args ask."""
+    if _OF_TREES[ram_step.items[name].handler][0] not in _PYTREES:
+        raise NeedsOrbax
     if handler is not None and type(handler) not in _PYTREES:
-        raise Unusual
+        raise NeedsOrbax
     if args is None:
-        return WishedTree(held.outline, name, None, None, partial=False)
+        return TreeRequest(ram_step.outline, name, None, None, partial=False)
     if type(args) is ocp.args.StandardRestore and not args.support_layout:
         if args.item is None and args.fallback_sharding is not None:
-            raise Unusual
-        wishes = {path: wish_like(leaf) for path, leaf in named_leaves(name, args.item).items()}
-        unplaced = any(w.form == "jax" and w.sharding is None for w in wishes.values())
+            raise NeedsOrbax
+        requests = {
+            path: request_like(leaf) for path, leaf in named_leaves(name, args.item).items()
+        }
+        unplaced = any(w.form == "jax" and w.sharding is None for w in requests.values())
         if unplaced and args.fallback_sharding is not None:
-            raise Unusual
-        return WishedTree(held.outline, name, args.item, wishes or None, partial=False)
+            raise NeedsOrbax
+        return TreeRequest(ram_step.outline, name, args.item, requests or None, partial=False)
     if type(args) is not ocp.args.PyTreeRestore:
-        raise Unusual
+        raise NeedsOrbax
     leaves = named_leaves(name, args.item).values()
     has_gaps = any(leaf is ocp.PLACEHOLDER for leaf in leaves)
     if args.transforms is not None or args.legacy_transform_fn is not None or has_gaps:
-        raise Unusual
-    wishes = {path: _wish(own) for path, own in named_leaves(name, args.restore_args).items()}
-    return WishedTree(held.outline, name, args.item, wishes or None, args.partial_restore)
+        raise NeedsOrbax
+    requests = {path: _request(own) for path, own in named_leaves(name, args.restore_args).items()}
+    return TreeRequest(ram_step.outline, name, args.item, requests or None, args.partial_restore)
 
 
-def _wish(args: Any) -> Wish:
+def _request(args: Any) -> LeafRequest:
     if isinstance(args, ocp.ArrayRestoreArgs) and args.restore_type in (None, jax.Array):
         sharding = args.sharding
         if isinstance(sharding, ocp.metadata.ShardingMetadata):
             sharding = sharding.to_jax_sharding()
         elif sharding is None and args.mesh is not None and args.mesh_axes is not None:
             sharding = jax.NamedSharding(args.mesh, args.mesh_axes)
-        return Wish(args.restore_type and "jax", args.dtype, args.global_shape, sharding)
+        return LeafRequest(args.restore_type and "jax", args.dtype, args.global_shape, sharding)
     if type(args) is ocp.RestoreArgs and args.restore_type in (None, bool, int, float, str):
-        return Wish(args.restore_type, args.dtype)
+        return LeafRequest(args.restore_type, args.dtype)
     if type(args) is ocp.RestoreArgs and args.restore_type is np.ndarray:
-        return Wish("numpy", args.dtype)
-    raise Unusual
+        return LeafRequest("numpy", args.dtype)
+    raise NeedsOrbax
 
 
-def metadata(held: Held, name: str, handler: Any) -> Any:
-    item, folder = held.items[name], epath.Path(held.folder / name)
+def metadata(ram_step: RamStep, name: str, handler: Any) -> Any:
+    item, folder = ram_step.items[name], epath.Path(ram_step.folder / name)
     if not item.is_tree:
-        return handler and handler.metadata(epath.Path(held.lay_out() / name))
+        return handler and handler.metadata(epath.Path(ram_step.lay_out() / name))
     if _OF_TREES[item.handler][0] not in _PYTREES:
         return None
 
-    def describe(leaf: Leaf) -> Any:
+    def describe(leaf: TreeLeaf) -> Any:
         label = leaf.name.removeprefix(f"{name}.")
         if leaf.kind == "str":
             return ocp.metadata.StringMetadata(label, folder)
         if leaf.kind in ("jax", "numpy"):
-            sharding = held.outline.sharding_of(leaf)
+            sharding = ram_step.outline.sharding_of(leaf)
             return ocp.metadata.ArrayMetadata(label, folder, leaf.shape, sharding, leaf.numpy_dtype)
         return ocp.metadata.ScalarMetadata(label, folder, dtype=leaf.numpy_dtype)
 
-    tree = held.outline.plain(name, describe)
+    tree = ram_step.outline.plain(name, describe)
     return _orbax.build_default_tree_metadata(tree, custom_metadata=item.custom_metadata)

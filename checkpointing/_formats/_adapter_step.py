@@ -27,7 +27,7 @@ _FOLDERS = {_JAX_KEY: "jax_random_key", _NUMPY_KEY: "np_random_key"}
 _KEYS = dict.fromkeys([_JAX_KEY, "ArrayCheckpointHandler"], ("checkpoint",))
 
 
-class _Item(msgspec.Struct):
+class _ExportedItem(msgspec.Struct):
     handler: str
     is_tree: bool
     custom_metadata: Any = None
@@ -37,15 +37,15 @@ class _Item(msgspec.Struct):
         return self.handler.rpartition(".")[2]
 
 
-class _Header(msgspec.Struct):
-    items: dict[str, _Item]
+class _ExportedHeader(msgspec.Struct):
+    items: dict[str, _ExportedItem]
 
 
 class AdapterShare(msgspec.Struct):
     """What an export needs of the record `Share`, whose floor is above this and imports Orbax."""
 
     files: dict[str, bytes]
-    header: _Header | None
+    header: _ExportedHeader | None
 
 
 def adapter_shares(process_states: list[_layout.Encoded | None]) -> list[AdapterShare]:

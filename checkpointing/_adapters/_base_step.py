@@ -68,7 +68,7 @@ def _mount_points() -> list[str]:
     return []
 
 
-class Anchor(msgspec.Struct):
+class BaseStep(msgspec.Struct):
     newest: int  # Orbax's latest step, counting one that is still being written.
     # The steps that a restart may find to be the latest, each with the time of its commit if that
     # is known. Without a `token`, `NO_STEP` has the time at which the directory last changed.
@@ -96,7 +96,7 @@ def _committed_at(orbax: Any, step: int) -> int | None:
     return None
 
 
-class Tracker:
+class BaseTracker:
     """Follows Orbax's saves. It reads the store once after each, and only on process 0."""
 
     def __init__(self, orbax: Any, place: str) -> None:
@@ -110,25 +110,27 @@ class Tracker:
             with contextlib.suppress(msgspec.DecodeError):
                 self._marker = msgspec.json.decode(self._path.read_bytes(), type=_Marker)
 
-    def judge(self, anchor: Anchor) -> Literal["holds", "changed", "unknown"]:
-        """For process 0. Is this a directory that the job which recorded `anchor` has left?"""
-        latest, candidates = latest_of(self._orbax), dict(anchor.candidates)
-        if latest in self._vouched_for(anchor.token):
+    def judge(self, base_step: BaseStep) -> Literal["holds", "changed", "unknown"]:
+        """For process 0. Is this a directory that the job which recorded `base_step` has left?"""
+        latest, candidates = latest_of(self._orbax), dict(base_step.candidates)
+        if latest in self._vouched_for(base_step.token):
             return "holds"
         if latest != NO_STEP:
             stamps = None, _committed_at(self._orbax, latest)
             return "holds" if candidates.get(latest, "") in stamps else "changed"
-        if not anchor.token and NO_STEP in candidates:
+        if not base_step.token and NO_STEP in candidates:
             changed = None
             with contextlib.suppress(OSError):
                 changed = os.stat(self._place).st_mtime_ns
             if candidates[NO_STEP] == changed:
                 return "holds"
-        return "changed" if anchor.site and anchor.site.is_in_reach(self._place) else "unknown"
+        return (
+            "changed" if base_step.site and base_step.site.is_in_reach(self._place) else "unknown"
+        )
 
-    def follow(self, anchor: Anchor) -> None:
-        """This job goes on from the step that has `anchor`."""
-        self._token = anchor.token or self._token
+    def follow(self, base_step: BaseStep) -> None:
+        """This job goes on from the step that has `base_step`."""
+        self._token = base_step.token or self._token
 
     def _vouched_for(self, token: str) -> list[int]:
         marker = self._marker
@@ -170,12 +172,12 @@ class Tracker:
         self._add(latest, self._candidates.get(latest))
         self._add(step, None)
 
-    def anchor(self) -> Anchor:
+    def base_step(self) -> BaseStep:
         """For a step that is about to go to RAM."""
         self.settle()
         if (latest := latest_of(self._orbax)) == NO_STEP:
             self.vouch(NO_STEP)
-        return Anchor(latest, list(self._candidates.items()), self._token, self._site)
+        return BaseStep(latest, list(self._candidates.items()), self._token, self._site)
 
     def settle(self) -> None:
         """Once Orbax has finished its latest step, only that step will do."""

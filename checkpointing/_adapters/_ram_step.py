@@ -17,8 +17,8 @@ import msgspec
 
 from muster.checkpointing import _base
 from muster.checkpointing._adapters import _orbax
-from muster.checkpointing._adapters._anchor import Anchor
-from muster.checkpointing._adapters._outline import Outline
+from muster.checkpointing._adapters._base_step import BaseStep
+from muster.checkpointing._adapters._outline import TreeOutline
 from muster.checkpointing._base import Restored
 from muster.checkpointing._formats import STEP_METADATA
 from muster.runtime._internal import describe_size
@@ -31,13 +31,13 @@ class Unfit(ValueError):
     """An item cannot be held in RAM, at this step or at any later one."""
 
 
-class Item(msgspec.Struct):
+class ItemInfo(msgspec.Struct):
     handler: str  # The name that Orbax records for it.
     is_tree: bool
     custom_metadata: Any = None
 
 
-class Writer(NamedTuple):
+class ItemWriter(NamedTuple):
     value: Any
     write: Callable[[pathlib.Path], None]  # Has the item's handler write it into a folder.
 
@@ -48,17 +48,17 @@ class Offer:
 
     custom_metadata: Any
     metrics: Any
-    items: dict[str, Item] = dataclasses.field(default_factory=dict)
+    items: dict[str, ItemInfo] = dataclasses.field(default_factory=dict)
     trees: dict[str, Any] = dataclasses.field(default_factory=dict)
-    writers: dict[str, Writer] = dataclasses.field(default_factory=dict)
+    writers: dict[str, ItemWriter] = dataclasses.field(default_factory=dict)
     # By item, what its handler was passed beside the tree. It serves when the job ends.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class Header(msgspec.Struct):
-    items: dict[str, Item]
+class StepHeader(msgspec.Struct):
+    items: dict[str, ItemInfo]
     outline: bytes
-    anchor: Anchor
+    base_step: BaseStep = msgspec.field(name="anchor")
     time: int  # In nanoseconds since the epoch.
     devices: int
     owed: list[int] = []  # The steps up to this one that Orbax has taken and may not have finished.
@@ -69,14 +69,14 @@ class Share(msgspec.Struct):
     """One process's `process_state`."""
 
     files: dict[str, bytes]  # By path within the step.
-    header: Header | None  # From process 0.
+    header: StepHeader | None  # From process 0.
 
 
 @dataclasses.dataclass
-class Held:
+class RamStep:
     step: int
-    header: Header
-    outline: Outline
+    header: StepHeader
+    outline: TreeOutline
     custom_metadata: Any
     metrics: Any
     processes: int
@@ -87,11 +87,11 @@ class Held:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
-    def items(self) -> dict[str, Item]:
+    def items(self) -> dict[str, ItemInfo]:
         return self.header.items
 
     @classmethod
-    def of(cls, restored: Restored, folder: pathlib.Path, own: "Held | None") -> "Held":
+    def of(cls, restored: Restored, folder: pathlib.Path, own: "RamStep | None") -> "RamStep":
         """`own` is what this job has noted of the step, if anything."""
         where = f"step {restored.step} in RAM"
         shares = [_base.decode_record(s, where, Share) for s in restored.process_states.values()]
@@ -99,11 +99,11 @@ class Held:
         assert header
         files = {path: data for share in reversed(shares) for path, data in share.files.items()}
         metrics = restored.metrics and restored.metrics["metrics"]
-        outline, custom = Outline.decode(header.outline), restored.custom_metadata
-        held = cls(restored.step, header, outline, custom, metrics, len(shares), files, folder)
+        outline, custom = TreeOutline.decode(header.outline), restored.custom_metadata
+        ram_step = cls(restored.step, header, outline, custom, metrics, len(shares), files, folder)
         if own and own.header.outline == header.outline:
-            held.treedef, held.settings = own.treedef, own.settings
-        return held
+            ram_step.treedef, ram_step.settings = own.treedef, own.settings
+        return ram_step
 
     def files_of(self, item: str) -> dict[str, bytes]:
         inside = (path for path in self.files if path.startswith(f"{item}/"))
@@ -141,7 +141,7 @@ def write_files(folder: Any, files: Mapping[str, bytes]) -> None:
         (folder / path).write_bytes(data)
 
 
-def capture(name: str, writer: Writer, folder: pathlib.Path, room: int) -> dict[str, bytes]:
+def capture(name: str, writer: ItemWriter, folder: pathlib.Path, room: int) -> dict[str, bytes]:
     """Runs an item's handler, and returns the files that it wrote on this process."""
     sharded = "its handler writes arrays, which takes a directory that all hosts share"
     parts = jax.tree.leaves((writer.value, getattr(writer.value, "__dict__", None)))

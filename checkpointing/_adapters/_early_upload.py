@@ -20,9 +20,9 @@ from absl import logging
 from muster import barrier
 from muster.barrier import _internal as _barrier
 from muster.checkpointing._adapters import _orbax
-from muster.checkpointing._adapters._anchor import Tracker
-from muster.checkpointing._adapters._held import Held
-from muster.checkpointing._adapters._steps import HeldSteps
+from muster.checkpointing._adapters._base_step import BaseTracker
+from muster.checkpointing._adapters._ram_step import RamStep
+from muster.checkpointing._adapters._steps import RamSteps
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions
 from muster.checkpointing._history import Entry
 from muster.runtime import _internal as _runtime
@@ -32,24 +32,24 @@ _POLL = 0.5
 _PATIENCE = 3.0  # What the loop gets to reach the agreed step.
 
 # Gives a handler and its args for each item of a step, which write it without using a device.
-Replay = Callable[[Held, dict[str, Any]], Mapping[str, tuple[Any, Any]]]
+Replay = Callable[[RamStep, dict[str, Any]], Mapping[str, tuple[Any, Any]]]
 
 
 class Lacking(NamedTuple):
     """The steps in RAM that Orbax's directory lacks."""
 
-    steps: list[Held]
+    steps: list[RamStep]
     owed: list[int]  # Those that must get there, even if they are not the newest.
 
 
-class Rescue:
+class OrbaxEarlyUpload:
     """It writes only while no process is `paused`, and so all learn of a step at the same pause."""
 
     def __init__(
         self,
         orbax: Any,
-        ram: HeldSteps,
-        tracker: Tracker,
+        ram: RamSteps,
+        tracker: BaseTracker,
         options: CheckpointManagerOptions,
         replay: Replay,
         lacking: Callable[[], Lacking | None],
@@ -60,13 +60,13 @@ class Rescue:
         self._name = barrier.unique_name("muster.checkpointing rescue")
         self._scope = (*_barrier.current_scope.get(), self._name)
         self._lock, self._pauses, self._attempts = threading.RLock(), 0, 0
-        self.written: list[Held] = []  # Since the last pause.
+        self.written: list[RamStep] = []  # Since the last pause.
         self._has_begun = False
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
         _barrier.start_thread(self._run, "rescue")
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[list[Held]]:
+    def paused(self) -> Iterator[list[RamStep]]:
         """Waits for a rescue that is running, and gives the steps written since the last pause."""
         with self._lock:
             written, self.written, self._pauses = self.written, [], self._pauses + 1
@@ -120,7 +120,7 @@ class Rescue:
                 ballots = self._vote({"pauses": self._pauses})
                 return len(ballots) > 1
             committed = self._ram.manager.committed()
-            done = max((held.step for held in self.written), default=-1)
+            done = max((ram_step.step for ram_step in self.written), default=-1)
             own = {h.step: h for h in lacking.steps if h.step in committed and h.step > done}
             saves = sorted((step, committed[step].save.id) for step in own)
             with self._ram.manager.reading([name for _, name in saves]):
@@ -142,25 +142,25 @@ class Rescue:
         return [s[0] for s in saves if all(list(s) in b.get("saves", ()) for b in ballots)]
 
     @_runtime.kept_alive()
-    def _store(self, held: Held, entry: Entry) -> None:
+    def _store(self, ram_step: RamStep, entry: Entry) -> None:
         self._attempts, started = self._attempts + 1, time.time()
-        orbax, problem = self._orbax, f"Cannot make step {held.step} persistent after a SIGTERM"
+        orbax, problem = self._orbax, f"Cannot make step {ram_step.step} persistent after a SIGTERM"
         with self._together(problem):
-            held, trees = self._ram.trees_for_orbax(held, list(held.items), entry)
-            writer, args = self._writer(self._replay(held, trees))
-            path = orbax._get_write_step_directory(held.step, orbax.directory)
+            ram_step, trees = self._ram.trees_for_orbax(ram_step, list(ram_step.items), entry)
+            writer, args = self._writer(self._replay(ram_step, trees))
+            path = orbax._get_write_step_directory(ram_step.step, orbax.directory)
             temporary = writer.get_temporary_path(path)
             if is_first := jax.process_index() == 0:
-                self._tracker.vouch(held.step)
+                self._tracker.vouch(ram_step.step)
                 _orbax.run_sync(temporary.create())
         with self._together(problem), _orbax.signals_namespace("muster"):
             writer.handler.save(temporary.get(), args=args)
         with self._together(problem):
             if is_first:
-                writer._save_step_metadata(temporary.get(), held.custom_metadata)
+                writer._save_step_metadata(temporary.get(), ram_step.custom_metadata)
                 writer.handler.finalize(temporary.get())
                 _orbax.run_sync(_orbax.commit(temporary, checkpoint_start_time=started))
-        self.written = [*self.written, held]
+        self.written = [*self.written, ram_step]
 
     @contextlib.contextmanager
     def _together(self, problem: str) -> Iterator[None]:
