@@ -1,6 +1,5 @@
 """The checkpoint manager."""
 
-import dataclasses
 import os
 import types
 import weakref
@@ -10,7 +9,6 @@ from typing import Any, Self
 from muster import barrier
 from muster.checkpointing import _base, _session
 from muster.checkpointing._base import CheckpointManagerOptions, Restored, SaveStats
-from muster.checkpointing._formats import Storage
 from muster.checkpointing._history import LARGEST_STEP
 from muster.checkpointing._layout import MatchOptions
 from muster.checkpointing._pytree import Target
@@ -239,28 +237,3 @@ class CheckpointManager:
         if step > LARGEST_STEP:
             raise ValueError(f"step must be below 2**63, but is {step}.")
         return step
-
-
-class AdapterManager(CheckpointManager):
-    """What an Orbax adapter needs beyond the public interface."""
-
-    # Orbax's callers pass `latest_step()` to `restore`, which then may not fall back.
-    _verify_on_open = True
-
-    def check_open(self) -> None:
-        self._session.check_open()
-
-    def use_storage(self, storage: Storage) -> None:
-        """Applies Orbax's storage settings to the uploads that start from now on."""
-        self._saver.uploads.storage = storage
-
-    def use_item(self, name: str) -> None:
-        """Uploads the state as this item, whichever the directory's steps have."""
-        if persistent := self._session.tiers.persistent:
-            persistent.items = [name]
-
-    def held_steps(self) -> set[int]:
-        """Every step that a restart could find, including those about to be deleted."""
-        view = self._saver.view
-        ahead = view.history.before(LARGEST_STEP, force=True)  # A restore abandons nothing.
-        return view.held() | dataclasses.replace(view, history=ahead).held()

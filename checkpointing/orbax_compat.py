@@ -25,7 +25,8 @@ from orbax.checkpoint.experimental.emergency.checkpoint_manager import (
     PersistentCheckpointOptions,
 )
 
-from muster.checkpointing import _base, _history, _layout, _manager
+from muster.checkpointing import _base, _history, _layout
+from muster.checkpointing._adapters import AdapterManager
 from muster.checkpointing._formats import Storage
 
 __all__ = [
@@ -76,9 +77,7 @@ class CheckpointManager:
         if metadata:  # Orbax's constructor records it in the directory, unless that has some.
             named = ocp.CheckpointManagerOptions(step_name_format=options.step_name_format)
             ocp.CheckpointManager(persistent_directory, options=named, metadata=metadata).close()
-        self._manager = _manager.AdapterManager(
-            local_directory, persistent_directory, options=self._options
-        )
+        self._manager = AdapterManager(local_directory, persistent_directory, options=self._options)
         self._manager.use_item(self._options.persistent.item_name)
         self.directory = epath.Path(persistent_directory)
         self._datasets: Any = None

@@ -10,21 +10,28 @@ See docs/from-orbax.md.
 import contextlib
 import functools
 import os
-import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import orbax.checkpoint as ocp
 from etils import epath
 
-from muster.checkpointing._adapters import NeedsOrbax, Offer, RamStep, RamTier, SaveCall, v0_items
-from muster.checkpointing._adapters import orbax_internals as _orbax
+from muster.checkpointing._adapters import (
+    DEFAULT_ITEM,
+    NeedsOrbax,
+    Offer,
+    OrbaxManager,
+    RamStep,
+    RamTier,
+    SaveCall,
+    v0_items,
+)
 from muster.checkpointing._base import CheckpointManagerOptions, LocalCheckpointOptions
 
 __all__ = ["CheckpointManager"]
 
-_DEFAULT, _METRICS = "default", "metrics"  # Orbax's names for a lone item, and for the metrics.
+_METRICS = "metrics"  # Orbax's name for the item that has them.
 
 
 class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
@@ -43,8 +50,6 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         **kwargs: Orbax's.
     """
 
-    _checkpointer: Any
-
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -55,10 +60,10 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
     ) -> None:
         options = args[1] if len(args) > 1 else kwargs.get("options")
         local_directory = None if options and options.read_only else local_directory
-        self._thread = threading.local()
+        self._thread, self._orbax = threading.local(), OrbaxManager(self)
         self._ram = RamTier(directory, local_directory, local_options)
         super().__init__(directory, *args, **kwargs)
-        self._ram.open(self, self._persist, self._replay)
+        self._ram.open(self._orbax, self._persist, self._replay)
 
     @contextlib.contextmanager
     def _as_orbax(self) -> Iterator[None]:
@@ -78,7 +83,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         return {} if self._is_orbax else self._ram.steps
 
     def _find(self, step: Any) -> RamStep | None:
-        return None if self._is_orbax else self._ram.ram_step(step)
+        return None if self._is_orbax else self._ram.find(step)
 
     def _finalize(self, *args: Any, **kwargs: Any) -> Any:
         with self._as_orbax():  # This is Orbax's background thread.
@@ -125,12 +130,13 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
     ) -> bool:
         """As in Orbax, but the step goes to RAM first. Returns whether either saved it."""
 
-        ranked = metrics if self._options.best_fn or self._options.preservation_policy else None
+        options = self._orbax.options
+        ranked = metrics if options.best_fn or options.preservation_policy else None
 
         def offer() -> Offer:
             offer = Offer(custom_metadata, ranked)
             for name, own in self._args_by_item(items, save_kwargs, args, saving=True).items():
-                v0_items.add(offer, name, self._handler_for(name, own), own)
+                v0_items.add(offer, name, self._orbax.handler_for(name, own), own)
             return offer
 
         def to_orbax(force: bool, _: bool) -> Any:
@@ -142,61 +148,49 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
 
     def _metrics_of(self, ram_step: RamStep) -> Any:
         """Orbax shows a step's metrics only if it writes them."""
-        is_written = self._options.best_fn is not None and not self._options.prevent_write_metrics
+        options = self._orbax.options
+        is_written = options.best_fn is not None and not options.prevent_write_metrics
         return ram_step.metrics if is_written else None
-
-    def _handler_for(self, name: str, args: Any) -> Any:
-        return self._checkpointer.handler._get_or_set_handler(name, args)
-
-    def _known_handler(self, name: str) -> Any:
-        with contextlib.suppress(ValueError):
-            return self._handler_for(name, None)
-        return None
 
     def _args_by_item(self, items: Any, kwargs: Any, args: Any, saving: bool) -> dict[str, Any]:
         """Both of Orbax's ways to pass items, as `CheckpointArgs` by name."""
-        is_lone = self._default_item.get()
+        is_lone = self._orbax.has_lone_item
         if args is not None:
-            return {_DEFAULT: args} if is_lone else dict(args.items())
+            return {DEFAULT_ITEM: args} if is_lone else dict(args.items())
         if is_lone:
-            items, kwargs = (None if own is None else {_DEFAULT: own} for own in (items, kwargs))
+            items, kwargs = (
+                None if own is None else {DEFAULT_ITEM: own} for own in (items, kwargs)
+            )
         items, kwargs, found = items or {}, kwargs or {}, {}
         for name in items if saving else {*items, *kwargs}:
-            for_save, for_restore = _orbax.args_classes_for(self._checkpointer.handler, name)
+            for_save, for_restore = self._orbax.args_classes_for(name)
             kind = for_save if saving else for_restore
             found[name] = kind(items.get(name), **(kwargs.get(name) or {}))
         return found
 
-    def _replaying(
-        self, ram_step: RamStep, names: Any, trees: Mapping[str, Any]
-    ) -> tuple[Any, Any]:
+    def _replaying(self, ram_step: RamStep, names: Any, trees: dict[str, Any]) -> tuple[Any, Any]:
         """A checkpointer and its args, which write the items as their own handlers would have."""
-        registry, args = ocp.handlers.DefaultCheckpointHandlerRegistry(), {}
-        for name in names:
-            handler, args[name] = v0_items.replay(ram_step, name, trees, self._known_handler(name))
-            registry.add(name, type(args[name]), handler)
-        return self._configure_checkpointer_from_handler_registry(registry, self._options), args
+        orbax = self._orbax
+        items = {n: v0_items.replay(ram_step, n, trees, orbax.known_handler(n)) for n in names}
+        args = ocp.args.Composite(**{name: args for name, (_, args) in items.items()})
+        return orbax.checkpointer_for(items), args
 
     def _replay(self, ram_step: RamStep, trees: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-        metrics = None if self._metrics_of(ram_step) is None else self._metrics_handler.typestr()
-        return v0_items.replay_in_background(ram_step, trees, self._known_handler, metrics)
+        metrics = None if self._metrics_of(ram_step) is None else self._orbax.metrics_handler
+        return v0_items.replay_in_background(ram_step, trees, self._orbax.known_handler, metrics)
 
     def _persist(self, ram_step: RamStep, trees: dict[str, Any]) -> None:
-        own = self._checkpointer
-        self._checkpointer, args = self._replaying(ram_step, ram_step.items, trees)
-        try:
-            self._default_item.set_if_none(_DEFAULT in ram_step.items)
-            with self._as_orbax():
-                super().save(
-                    ram_step.step,
-                    args=args[_DEFAULT] if self._default_item.get() else ocp.args.Composite(**args),
-                    metrics=ram_step.metrics,
-                    force=True,
-                    custom_metadata=ram_step.custom_metadata,
-                )
-                super().wait_until_finished()
-        finally:
-            self._checkpointer = own
+        checkpointer, args = self._replaying(ram_step, ram_step.items, trees)
+        self._orbax.expect_items(ram_step.items)
+        with self._orbax.writing_with(checkpointer), self._as_orbax():
+            super().save(
+                ram_step.step,
+                args=args[DEFAULT_ITEM] if self._orbax.has_lone_item else args,
+                metrics=ram_step.metrics,
+                force=True,
+                custom_metadata=ram_step.custom_metadata,
+            )
+            super().wait_until_finished()
 
     def restore(
         self,
@@ -212,10 +206,10 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         if is_ours and step is None and self._ram_steps:
             step = self.latest_step()
         if is_ours and (ram_step := self._find(step)):
-            self._default_item.set_if_none(_DEFAULT in ram_step.items)
-            self._validate_args(items, args)
+            self._orbax.expect_items(ram_step.items)
+            self._orbax.check_args(items, args)
             asked = self._args_by_item(items, restore_kwargs, args, saving=False)
-            restored = self._maybe_get_default_item(self._restore_from_ram(ram_step, asked))
+            restored = self._orbax.as_result(self._restore_from_ram(ram_step, asked))
         else:
             with self._as_orbax():
                 restored = super().restore(step, items, restore_kwargs, directory, args)
@@ -223,17 +217,16 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
             self._ram.note_load(super().latest_step() if step is None else step)
         return restored
 
-    def _restore_from_ram(self, ram_step: RamStep, asked: dict[str, Any]) -> Any:
-        restored = {}
+    def _restore_from_ram(self, ram_step: RamStep, asked: dict[str, Any]) -> dict[str, Any]:
+        orbax, restored = self._orbax, {}
         if self._metrics_of(ram_step) is not None and (not asked or _METRICS in asked):
             restored[_METRICS] = ram_step.metrics
-        asked = {
-            n: a for n, a in (asked or dict.fromkeys(ram_step.items)).items() if n not in restored
-        }
+        asked = asked or dict.fromkeys(ram_step.items)
+        asked = {name: args for name, args in asked.items() if name not in restored}
         self._ram.check_items(ram_step, asked)
         requested, readers, for_orbax = {}, {}, {}
         for name, args in sorted(asked.items()):
-            handler = self._known_handler(name) if args is None else self._handler_for(name, args)
+            handler = orbax.known_handler(name) if args is None else orbax.handler_for(name, args)
             try:
                 if ram_step.items[name].is_tree:
                     requested[name] = v0_items.requested(ram_step, name, handler, args)
@@ -246,34 +239,32 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         if for_orbax:
             restored |= self._restore_through_the_store(ram_step, for_orbax)
         restored |= {name: read(ram_step.folder / name) for name, read in readers.items()}
-        return ocp.handlers.CompositeResults(**restored)
+        return restored
 
     def _restore_through_the_store(
         self, ram_step: RamStep, asked: dict[str, Any]
     ) -> dict[str, Any]:
-        with self._ram.through_the_store(ram_step, asked) as (scratch, ram_step, trees):
-            path = scratch / str(ram_step.step)
+        with self._ram.through_the_store(ram_step, asked) as (path, ram_step, trees):
             writer, args = self._replaying(ram_step, asked, trees)
-            writer.save(path, args=ocp.args.Composite(**args), force=True)
+            writer.save(path, args=args, force=True)
             getattr(writer, "wait_until_finished", lambda: None)()
             # With no args at all, Orbax picks each item's handler by what the step records.
             given = ocp.args.Composite(**asked if any(asked.values()) else {})
-            return dict(self._checkpointer.restore(path, args=given).items())
+            return dict(self._orbax.checkpointer.restore(path, args=given).items())
 
     def metrics(self, step: int) -> Any:
-        return (
-            self._metrics_of(ram_step) if (ram_step := self._find(step)) else super().metrics(step)
-        )
+        ram_step = self._find(step)
+        return self._metrics_of(ram_step) if ram_step else super().metrics(step)
 
     def metadata(self, step: int | None = None) -> Any:
         if not (ram_step := self._find(step)):
             return super().metadata(step)
-        self._default_item.set_if_none(_DEFAULT in ram_step.items)
+        self._orbax.expect_items(ram_step.items)
         describe = functools.partial(v0_items.metadata, ram_step)
-        found = {name: describe(name, self._known_handler(name)) for name in ram_step.items}
+        found = {name: describe(name, self._orbax.known_handler(name)) for name in ram_step.items}
         return ocp.metadata.StepMetadata(
             item_handlers={name: item.handler for name, item in ram_step.items.items()},
-            item_metadata=self._maybe_get_default_item(ocp.handlers.CompositeResults(**found)),
+            item_metadata=self._orbax.as_result(found),
             metrics=self._metrics_of(ram_step) or {},
             init_timestamp_nsecs=ram_step.header.time,
             commit_timestamp_nsecs=ram_step.header.time,
@@ -287,8 +278,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
 
     def wait_until_finished(self) -> None:
         super().wait_until_finished()
-        self._ram.tidy()
-        self._ram.wait()
+        self._ram.wait_after_orbax()
 
     def check_for_errors(self) -> None:
         super().check_for_errors()
@@ -298,7 +288,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
     def close(self) -> None:
         """Makes the newest step persistent, and closes both tiers."""
         try:
-            self._ram.close(sys.exception())
+            self._ram.close()
         finally:
             super().close()
 

@@ -13,7 +13,6 @@ import functools
 import math
 import os
 import pathlib
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,6 +28,7 @@ from muster.checkpointing._adapters import (
     LeafRequest,
     NeedsOrbax,
     Offer,
+    OrbaxManager,
     RamStep,
     RamTier,
     SaveCall,
@@ -67,18 +67,19 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
     ) -> None:
         self._ram = RamTier(directory, local_directory, local_options)
         super().__init__(directory, **arguments)
-        self._ram.open(self._manager, self._persist, _replay)
+        self._orbax = OrbaxManager.inside(self)
+        self._ram.open(self._orbax, self._persist, _replay)
         if self._ram.is_open:  # Muster asks JAX about preemption, and only one of the two may.
-            self._manager.reached_preemption = self._ram.is_preemption_step
+            self._orbax.learn_of_preemption_from(self._ram.is_preemption_step)
 
     @property
     def checkpoints(self) -> list[Any]:
         """Orbax's steps, and then the newer ones in RAM."""
-        return [*super().checkpoints, *(_describe(h, None) for h in self._ram.steps.values())]
+        return [*super().checkpoints, *(_describe(own, None) for own in self._ram.steps.values())]
 
-    def _ram_step(self, step: Any) -> RamStep | None:
+    def _find(self, step: Any) -> RamStep | None:
         step = max(self._ram.steps, default=None) if step is None else step
-        return self._ram.ram_step(getattr(step, "step", step))
+        return self._ram.find(getattr(step, "step", step))
 
     def should_save(self, step: int) -> bool:
         """Whether a save would go to either tier."""
@@ -110,15 +111,14 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
                 custom_metadata=custom_metadata,
             )
 
-        context, own_save = _orbax.get_context(self._context), super().save_checkpointables_async
+        context, own_save = _orbax.context_of(self), super().save_checkpointables_async
         offer = functools.partial(_offer, context, checkpointables, custom_metadata, metrics)
-        response = self._ram.save(
-            call := SaveCall(step, offer, metrics, force, overwrite), to_orbax
-        )
+        call = SaveCall(step, offer, metrics, force, overwrite)
+        response = self._ram.save(call, to_orbax)
         return response or (_Response(self._ram.wait) if call.is_in_ram else None)
 
     def _persist(self, ram_step: RamStep, trees: dict[str, Any]) -> None:
-        with _replaying(_orbax.get_context(self._context), ram_step):
+        with _replaying(_orbax.context_of(self), ram_step):
             super().save_checkpointables_async(
                 ram_step.step,
                 {name: trees.get(name, name) for name in ram_step.items},
@@ -132,12 +132,13 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
     ) -> dict[str, Any]:
         """As in Orbax, where `load` ends here too. All the items come from the one step."""
         self._ram.before_load()
-        if ram_step := self._ram_step(step):
-            with _orbax.get_context(self._context) as context:
+        if ram_step := self._find(step):
+            with _orbax.context_of(self) as context:
                 loaded = self._load_from_ram(context, ram_step, abstract_checkpointables)
         else:
             loaded = super().load_checkpointables(step, abstract_checkpointables)
-        self._ram.note_load(self._resolve_existing_checkpoint(step).step)
+        step = self.latest if step is None else step
+        self._ram.note_load(getattr(step, "step", step))
         return loaded
 
     def _load_from_ram(self, context: Any, ram_step: RamStep, abstract: Any) -> dict[str, Any]:
@@ -155,16 +156,16 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
                 for_orbax[name] = abstract[name]
         ram_step, loaded = self._ram.restore(ram_step.step, requested)
         if for_orbax:
-            with self._ram.through_the_store(ram_step, for_orbax) as (scratch, ram_step, trees):
+            with self._ram.through_the_store(ram_step, for_orbax) as (path, ram_step, trees):
                 with _replaying(context, ram_step):
-                    ocp.save_checkpointables(scratch / str(ram_step.step), trees, overwrite=True)
-                loaded |= ocp.load_checkpointables(scratch / str(ram_step.step), for_orbax)
+                    ocp.save_checkpointables(path, trees, overwrite=True)
+                loaded |= ocp.load_checkpointables(path, for_orbax)
         if files:
             loaded |= ocp.load_checkpointables(ram_step.folder, files)
         return {name: loaded[name] for name in abstract}
 
     def metadata(self, step: Any = None) -> Any:
-        if not (ram_step := self._ram_step(step)):
+        if not (ram_step := self._find(step)):
             return super().metadata(step)
         names = sorted(name for name, item in ram_step.items.items() if item.is_tree)
         if not names:
@@ -175,27 +176,22 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
 
     def checkpointables_metadata(self, step: Any = None) -> Any:
         """As in Orbax. For a step in RAM, `path` holds the items that are no trees."""
-        if not (ram_step := self._ram_step(step)):
+        if not (ram_step := self._find(step)):
             return super().checkpointables_metadata(step)
-        found = {
-            n: _tree_metadata(ram_step, n) for n, item in ram_step.items.items() if item.is_tree
-        }
+        trees = [name for name, item in ram_step.items.items() if item.is_tree]
+        found = {name: _tree_metadata(ram_step, name) for name in trees}
         if len(found) < len(ram_step.items):
-            with _orbax.get_context(self._context):
+            with _orbax.context_of(self):
                 found |= ocp.checkpointables_metadata(ram_step.lay_out()).metadata
         return _describe(ram_step, found)
 
     def delete_async(
         self, step: Any, *, checkpointable_name: str | None = None, missing_ok: bool = False
     ) -> Any:
-        if (
-            step is not None
-            and checkpointable_name is not None
-            and (ram_step := self._ram_step(step))
-        ):
+        if step is not None and checkpointable_name is not None and (ram_step := self._find(step)):
             raise ValueError(
-                f"Step {ram_step.step} is in RAM, where only a whole step can be deleted. Leave out "
-                "checkpointable_name, or save the step with force=True first."
+                f"Step {ram_step.step} is in RAM, where only a whole step can be deleted. Leave "
+                "out checkpointable_name, or save the step with force=True first."
             )
         is_whole = step is not None and checkpointable_name is None
         with self._ram.deleting(getattr(step, "step", step), is_whole) as is_done:
@@ -206,10 +202,10 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
             )
 
     def cancel(self, step: Any = None) -> None:
-        writing = self._manager._in_progress_step()
+        writing = self._orbax.last_begun
         with self._ram.deleting(getattr(step, "step", step), step is not None):
             super().cancel(step)
-        if writing is not None and writing not in self._manager.all_steps():
+        if writing is not None and writing not in self._orbax.steps:
             self._ram.forget_cancelled(writing)
 
     def reload(self) -> None:
@@ -218,13 +214,12 @@ class Checkpointer(ocp.training.Checkpointer):  # type: ignore[misc]
 
     def wait(self) -> None:
         super().wait()
-        self._ram.tidy()
-        self._ram.wait()
+        self._ram.wait_after_orbax()
 
     def close(self) -> None:
         """Makes the newest step persistent, and closes both tiers."""
         try:
-            self._ram.close(sys.exception())
+            self._ram.close()
         finally:
             super().close()
 

@@ -11,17 +11,15 @@ vouches for the steps in RAM. It goes as soon as Orbax has written a later step.
 import contextlib
 import json
 import os
-import pathlib
-import re
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import msgspec
 
 from muster.checkpointing import _history
+from muster.checkpointing._adapters._orbax import NO_STEP, OrbaxManager
 from muster.checkpointing._formats import STEP_METADATA
 
-NO_STEP = -1
 MARKER = "muster-anchor"
 _MOST_CANDIDATES = 4
 
@@ -31,23 +29,14 @@ class Site(msgspec.Struct, array_like=True):
 
     parent: tuple[int, int] = (0, 0)
     own: tuple[int, int] = (0, 0)
-    is_mount: bool = False
 
     @classmethod
     def of(cls, place: str) -> "Site":
-        if "://" in place:
-            return cls()
-        return cls(_inode(os.path.dirname(place)), _inode(place), place in _mount_points())
+        return cls() if "://" in place else cls(_inode(os.path.dirname(place)), _inode(place))
 
-    def is_in_reach(self, place: str) -> bool:
-        """Whether what `place` lacks was deleted, and has not merely been unmounted or renamed."""
-        now = Site.of(place)
-        if now == self:
-            return True
-        if now.parent != self.parent or self.is_mount or now.is_mount:
-            return False
-        with os.scandir(os.path.dirname(place)) as siblings:
-            return not any(one.is_dir() and one.inode() == self.own[1] for one in siblings)
+    def is_still_at(self, place: str) -> bool:
+        """Only then is it known that the directory has not been unmounted or moved."""
+        return self != Site() and self == Site.of(place)
 
 
 def _inode(path: str) -> tuple[int, int]:
@@ -57,18 +46,9 @@ def _inode(path: str) -> tuple[int, int]:
     return 0, 0
 
 
-def _mount_points() -> list[str]:
-    """Not `os.path.ismount`, which misses a bind mount within one file system."""
-    with contextlib.suppress(OSError):
-        lines = pathlib.Path("/proc/self/mounts").read_bytes().splitlines()
-        paths = (line.split(b" ")[1] for line in lines)
-        return [
-            os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: b"%c" % int(m[1], 8), p)) for p in paths
-        ]
-    return []
-
-
 class BaseStep(msgspec.Struct):
+    """The persistent step that a step in RAM follows."""
+
     newest: int  # Orbax's latest step, counting one that is still being written.
     # The steps that a restart may find to be the latest, each with the time of its commit if that
     # is known. Without a `token`, `NO_STEP` has the time at which the directory last changed.
@@ -82,15 +62,9 @@ class _Marker(msgspec.Struct):
     steps: list[int]  # The steps in RAM with that token go on from any of these.
 
 
-def latest_of(orbax: Any) -> int:
-    """The latest step in the directory of Orbax's `CheckpointManager`, without those in RAM."""
-    # Not its own `latest_step`, which after a forced save of an earlier step is that one.
-    return int(max((info.step for info in orbax._checkpoints), default=NO_STEP))
-
-
-def _committed_at(orbax: Any, step: int) -> int | None:
+def _committed_at(orbax: OrbaxManager, step: int) -> int | None:
     with contextlib.suppress(FileNotFoundError, LookupError, ValueError):
-        path = orbax._get_write_step_directory(step, orbax.directory) / STEP_METADATA
+        path = orbax.path_of(step) / STEP_METADATA
         stamp = json.loads(path.read_text())["commit_timestamp_nsecs"]
         return stamp if isinstance(stamp, int) else None
     return None
@@ -99,7 +73,7 @@ def _committed_at(orbax: Any, step: int) -> int | None:
 class BaseTracker:
     """Follows Orbax's saves. It reads the store once after each, and only on process 0."""
 
-    def __init__(self, orbax: Any, place: str) -> None:
+    def __init__(self, orbax: OrbaxManager, place: str) -> None:
         self._orbax, self._place, self._reads = orbax, place, jax.process_index() == 0
         self._path = orbax.directory / MARKER
         self._token, self._site = _history.new_id(), Site.of(place) if self._reads else None
@@ -111,8 +85,8 @@ class BaseTracker:
                 self._marker = msgspec.json.decode(self._path.read_bytes(), type=_Marker)
 
     def judge(self, base_step: BaseStep) -> Literal["holds", "changed", "unknown"]:
-        """For process 0. Is this a directory that the job which recorded `base_step` has left?"""
-        latest, candidates = latest_of(self._orbax), dict(base_step.candidates)
+        """For process 0. Is this the directory as the job that recorded `base_step` left it?"""
+        latest, candidates = self._orbax.latest, dict(base_step.candidates)
         if latest in self._vouched_for(base_step.token):
             return "holds"
         if latest != NO_STEP:
@@ -124,9 +98,8 @@ class BaseTracker:
                 changed = os.stat(self._place).st_mtime_ns
             if candidates[NO_STEP] == changed:
                 return "holds"
-        return (
-            "changed" if base_step.site and base_step.site.is_in_reach(self._place) else "unknown"
-        )
+        site = base_step.site
+        return "changed" if site and site.is_still_at(self._place) else "unknown"
 
     def follow(self, base_step: BaseStep) -> None:
         """This job goes on from the step that has `base_step`."""
@@ -151,6 +124,10 @@ class BaseTracker:
             scratch.replace(self._path)
             self._marker, self._site = marker, Site.of(self._place)
 
+    def vouch_without(self, step: int) -> None:
+        """Before Orbax deletes that step."""
+        self.vouch(max((own for own in self._orbax.steps if own != step), default=NO_STEP))
+
     def unmark(self) -> None:
         """No step in RAM needs the marker any more."""
         if self._vouched_for(self._token):
@@ -168,22 +145,22 @@ class BaseTracker:
 
     def began(self, step: int) -> None:
         """Orbax has accepted a step. Retention may delete it at once, or any step before it."""
-        latest = latest_of(self._orbax)
+        latest = self._orbax.latest
         self._add(latest, self._candidates.get(latest))
         self._add(step, None)
 
     def base_step(self) -> BaseStep:
         """For a step that is about to go to RAM."""
         self.settle()
-        if (latest := latest_of(self._orbax)) == NO_STEP:
+        if (latest := self._orbax.latest) == NO_STEP:
             self.vouch(NO_STEP)
         return BaseStep(latest, list(self._candidates.items()), self._token, self._site)
 
     def settle(self) -> None:
         """Once Orbax has finished its latest step, only that step will do."""
-        if (latest := latest_of(self._orbax)) not in self._candidates:
+        if (latest := self._orbax.latest) not in self._candidates:
             self._add(latest, None)
-        if not self._reads or self._is_settled or self._orbax.is_saving_in_progress():
+        if not self._reads or self._is_settled or self._orbax.is_saving:
             return
         self._is_settled = True
         # Without a time, the save has failed or is an old release's. The candidates then stay.

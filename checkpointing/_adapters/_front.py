@@ -1,5 +1,6 @@
-"""What the steps in RAM need of the manager, while Orbax is the one that uploads them."""
+"""All that the adapters need of the core. No other file of theirs touches a manager's insides."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -8,16 +9,49 @@ from typing import Any
 
 from muster import barrier
 from muster.checkpointing import _reading, _session
-from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
-from muster.checkpointing._history import Entry, History
+from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored, Task
+from muster.checkpointing._formats import Storage
+from muster.checkpointing._history import LARGEST_STEP, Entry, History
 from muster.checkpointing._layout import MatchOptions, Path
-from muster.checkpointing._manager import AdapterManager
+from muster.checkpointing._manager import CheckpointManager
+from muster.checkpointing._peers import Group
 from muster.checkpointing._pytree import Assembly, Contents, Target
+from muster.checkpointing._session import Cause, EarlyTrigger, Ending, Situation
 from muster.runtime import _internal as _runtime
 
 
-class FrontManager(AdapterManager):
-    """Has no persistent tier. Every process makes the same calls, unless one says otherwise."""
+class AdapterManager(CheckpointManager):
+    """For `orbax_compat`, which has both tiers. Its calls are local."""
+
+    # Orbax's callers pass `latest_step()` to `restore`, which then may not fall back.
+    _verify_on_open = True
+
+    def check_open(self) -> None:
+        self._session.check_open()
+
+    def use_storage(self, storage: Storage) -> None:
+        """Applies Orbax's storage settings to the uploads that start from now on."""
+        self._saver.uploads.storage = storage
+
+    def use_item(self, name: str) -> None:
+        """Uploads the state as this item, whichever the directory's steps have."""
+        if persistent := self._session.tiers.persistent:
+            persistent.items = [name]
+
+    def held_steps(self) -> set[int]:
+        """Every step that a restart could find, including those about to be deleted."""
+        view = self._saver.view
+        ahead = view.history.before(LARGEST_STEP, force=True)  # A restore abandons nothing.
+        return view.held() | dataclasses.replace(view, history=ahead).held()
+
+
+class FrontManager(CheckpointManager):
+    """For `orbax_v0` and `orbax_v1`. It has no persistent tier, since Orbax does the uploads.
+
+    Every process makes the same calls, unless one says otherwise.
+    """
+
+    _verify_on_open = AdapterManager._verify_on_open
 
     def __init__(
         self,
@@ -32,6 +66,15 @@ class FrontManager(AdapterManager):
         self._saver.flaws.outside = stored
         self._pinned: dict[int, Entry] = {}
         self._restored: dict[int, Entry] = {}  # Since the last save.
+        votes = self._session.votes
+        assert votes.saves.scope
+        # For the trainer's thread. Its votes fail as soon as those of the saves do.
+        self.group = Group(
+            options.timeout,
+            options.timeout + options.persistent.timeout,
+            (*votes.saves.scope, "adapter"),
+        )
+        self.early_trigger = EarlyTrigger(votes.early_upload, self._watch)
 
     @property
     def _history(self) -> History:
@@ -42,12 +85,22 @@ class FrontManager(AdapterManager):
         """Whether it was opened on commits of which none can be recovered."""
         return self._saver.view.history.stranded
 
-    @property
-    def is_signalled(self) -> bool:
-        return self._watch.signalled
+    def ending(self, cause: Cause) -> Ending:
+        """How to end, with Orbax's directory for a store. It is local."""
 
-    def has_news(self, ask_jax: bool) -> bool:
-        return self._watch.has_news(ask_jax)
+        def decide() -> Ending:
+            now = Situation(
+                cause,
+                has_store=True,
+                has_peers=self.group.size > 1,
+                is_signalled=self._watch.signalled,
+                has_stop_step=self._watch.step is not None,
+                has_gone_bad=self._saver.wait(0) and self.has_verdict,
+            )
+            return _session.decide_ending(now, self.group.timeout, self.group.store_timeout)
+
+        self._saver.wait(decide().save_wait)
+        return decide()  # That save may have failed.
 
     def is_due(self, step: int, latest: int | None) -> bool:
         """By the local options, if `latest` is the newest step that still counts."""
@@ -59,10 +112,21 @@ class FrontManager(AdapterManager):
     def wait_for_save(self, timeout: float = math.inf) -> bool:
         return self._saver.wait(timeout)
 
-    def meet(self, name: str, timeout: float | None) -> None:
-        """Waits for every process. It raises at once if one is in another call."""
+    def meet_to_end(self, timeout: float | None) -> None:
+        """Waits for every process. A save that another has begun meanwhile fails."""
         self._session.check_open()
-        self._saver.call(name, lambda _: None, timeout=timeout)
+        saver, votes = self._saver, self._session.votes
+
+        def meet() -> None:
+            while saver.meet("close", None, timeout) is None:
+                pass  # That process comes here next, or hangs and leaves it to the early upload.
+
+        saver.wait()
+        task = Task(saver.thread, lambda: votes.guarded(meet))
+        task.wait()
+        saver.settle()
+        if task.error:
+            raise task.error
 
     def delete_after(self, step: int) -> None:
         """Deletes all later steps, whole or not, and goes on from `step`, which may be -1."""

@@ -1,5 +1,6 @@
 """The structure of a step's trees, which lets a later job restore them without a target."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -103,6 +104,19 @@ def named_leaves(item: str, tree: Any) -> dict[str, Any]:
     """The leaves of an item's tree, in order, under the names that the outline gives them."""
     pairs, _ = jax.tree_util.tree_flatten_with_path({item: tree})
     return {_layout.dotted(_layout.path_of(keys)): leaf for keys, leaf in pairs}
+
+
+def without_foreign_leaves(trees: dict[str, Any]) -> dict[str, Any]:
+    """The trees, with None for each leaf that only a handler of Orbax's could store."""
+
+    def own(keys: Any, leaf: Any) -> Any:
+        if type(leaf) in _VALUES.values() or isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            with contextlib.suppress(TypeError):
+                _layout.spec_of(_layout.path_of(keys), leaf)
+                return leaf
+        return None
+
+    return dict(jax.tree.map_with_path(own, trees))
 
 
 class Outliner:

@@ -1,7 +1,6 @@
 """The steps in RAM, as Muster's local-only manager holds them, whether they count or not."""
 
 import contextlib
-import dataclasses
 import json
 import pathlib
 import time
@@ -13,13 +12,20 @@ import numpy as np
 from absl import logging
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base, _layout
 from muster.checkpointing._adapters import _ram_step
 from muster.checkpointing._adapters._base_step import BaseStep
 from muster.checkpointing._adapters._front import FrontManager
-from muster.checkpointing._adapters._outline import Outliner, TreeLeaf
-from muster.checkpointing._adapters._ram_step import Offer, RamStep, Share, StepHeader, Unfit
+from muster.checkpointing._adapters._orbax import NO_STEP
+from muster.checkpointing._adapters._outline import Outliner, TreeLeaf, without_foreign_leaves
+from muster.checkpointing._adapters._ram_step import (
+    ItemInfo,
+    Offer,
+    RamStep,
+    Share,
+    StepHeader,
+    Unfit,
+)
 from muster.checkpointing._adapters._requests import TreeRequest
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored
 from muster.checkpointing._history import Entry
@@ -27,6 +33,12 @@ from muster.checkpointing._pytree import Contents
 from muster.runtime._internal import describe_error, printable
 
 ITEMS = "muster-items"
+
+
+def warn(message: str, *values: Any) -> None:
+    """For what every process would say alike."""
+    if jax.process_index() == 0:
+        logging.warning(message, *(printable(v) if isinstance(v, str) else v for v in values))
 
 
 class RamSteps:
@@ -40,7 +52,7 @@ class RamSteps:
         stored: Callable[[], Contents],
     ) -> None:
         self.manager = FrontManager(local, run, options, stored)
-        self._folder, self._timeout = local / ITEMS / str(jax.process_index()), options.timeout
+        self._folder = local / ITEMS / str(jax.process_index())
         self._outliner = Outliner()
         self._unfit: set[str] = set()
         self._warned: set[str | None] = set()
@@ -180,21 +192,42 @@ class RamSteps:
         with contextlib.suppress(CheckpointError):
             if self._may_differ and (paths := self.manager.differing(step)):
                 self._may_differ = False
-                logging.warning(
+                warn(
                     "Each process has its own value of %s, but Orbax stores only that of process "
                     "0. To keep them all, use a sharded jax.Array. This is not logged again.",
                     _layout.some_names(paths),
                 )
 
-    def check(self, step: int, offered: Callable[[], Offer], base_step: BaseStep) -> None:
-        """Puts the trees through the checks, of a step whose other items do not fit into RAM."""
+    def check(
+        self, step: int, offered: Callable[[], Offer], base_step: BaseStep, may_stay: bool
+    ) -> None:
+        """Puts the arrays of a step through the checks, although RAM cannot keep that step.
 
-        def trees_only() -> Offer:
+        The checks are part of a save, so this saves what it can. Unless that save `may_stay` as
+        the one that the next is compared with, it is deleted, and RAM keeps its newest step.
+        """
+
+        def arrays_only() -> Offer:
             offer = offered()
-            items = {name: offer.items[name] for name in offer.trees}
-            return dataclasses.replace(offer, items=items, writers={})
+            items = {name: ItemInfo(offer.items[name].handler, True) for name in offer.trees}
+            return Offer(None, None, items, without_foreign_leaves(offer.trees))
 
-        self.save(step, trees_only, base_step, is_passing=True)
+        if may_stay:
+            self.save(step, arrays_only, base_step, is_passing=True)
+            return
+        before, pinned = self.steps, self.manager.pinned
+        number = max(step, max(before, default=NO_STEP) + 1)  # The manager's steps only go up.
+        self.manager.pin([*pinned, *list(before)[-1:]])
+        try:
+            if self.save(number, arrays_only, base_step, is_passing=True):
+                self.delete(number)
+                left = self.manager.all_steps()
+                self.steps = self._before = {own: before[own] for own in before if own in left}
+        except CheckpointError as error:
+            error.args = (str(error).replace(f"step {number}", f"step {step}", 1),)
+            raise
+        finally:
+            self.manager.pin(pinned)
 
     def add_metrics(self, step: int, metrics: Any) -> None:
         """Gives the newest step the metrics that it lacks."""
@@ -221,20 +254,20 @@ class RamSteps:
             except Exception as error:  # The next handler may wait for this process, so go on.
                 is_unfit = isinstance(error, Unfit)
                 problems.append((name, str(error) if is_unfit else describe_error(error), is_unfit))
-        ballots = _barrier.vote(problems or None, "muster.checkpointing items", self._timeout)
+        ballots = self.manager.group.vote("items", problems or None, list[tuple[str, str, bool]])
         for name, reason, is_unfit in (problem for _, own in ballots for problem in own):
             self._refuse(step, name, reason)
             self._unfit |= {name} if is_unfit else set()
         return None if ballots else files
 
     def _refuse(self, step: int, item: str | None, reason: str) -> bool:
-        if item not in self._warned and jax.process_index() == 0:
-            logging.warning(
+        if item not in self._warned:
+            warn(
                 "Muster cannot keep %s in RAM: %s. Such steps are saved only when Orbax's policy "
                 "asks for it, so a restart loses more work. To have them in RAM, save arrays in a "
                 "pytree item, and keep the other items small. This is not logged again.",
                 f"step {step}" + ("" if item is None else f" with the item {printable(item)!r}"),
-                printable(reason).rstrip("."),
+                reason.rstrip("."),
             )
         self._warned.add(item)
         return False
@@ -264,22 +297,17 @@ class RamSteps:
         else:
             ram_step, values = self._restore(ram_step.step, targets)
         names = [name for name in items if ram_step.items[name].is_tree]
-        if ram_step.treedef is None:
-            return ram_step, {
-                n: ram_step.outline.plain(n, lambda leaf: values[leaf.name]) for n in names
-            }
-        trees = ram_step.treedef.unflatten(
-            values.get(leaf.name) for leaf in ram_step.outline.leaves
-        )
+        outline, treedef = ram_step.outline, ram_step.treedef
+        if treedef is None:
+            return ram_step, {n: outline.plain(n, lambda leaf: values[leaf.name]) for n in names}
+        trees = treedef.unflatten(values.get(leaf.name) for leaf in outline.leaves)
         return ram_step, {name: trees[name] for name in names}
 
     def _place_for(self, ram_step: RamStep, leaf: TreeLeaf) -> Any:
         """A sharding for an array that only passes through on its way to the store."""
         sharding = self._outliner.shardings.get((leaf.name, leaf.shape))
-        same_job = (ram_step.processes, ram_step.header.devices) == (
-            jax.process_count(),
-            jax.device_count(),
-        )
+        saved_on = ram_step.processes, ram_step.header.devices
+        same_job = saved_on == (jax.process_count(), jax.device_count())
         if leaf.kind != "jax" or (sharding is None and same_job):
             return None
         sharding = sharding or _spread(leaf.target().shape)
