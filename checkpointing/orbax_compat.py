@@ -25,9 +25,10 @@ from orbax.checkpoint.experimental.emergency.checkpoint_manager import (
     PersistentCheckpointOptions,
 )
 
+from muster import barrier
 from muster.checkpointing import _base, _history, _layout
-from muster.checkpointing._adapters import AdapterManager
-from muster.checkpointing._formats import Storage
+from muster.checkpointing._adapters import DEFAULT_ITEM, AdapterManager, OrbaxManager
+from muster.checkpointing._formats import STEP_METADATA, Storage
 
 __all__ = [
     "CheckpointManager",
@@ -37,6 +38,8 @@ __all__ = [
     "PersistentCheckpointOptions",
     "checkpoint_manager",
 ]
+
+_PENDING = "muster-pending"
 
 
 class CheckpointManager:
@@ -80,22 +83,13 @@ class CheckpointManager:
         self._manager = AdapterManager(local_directory, persistent_directory, options=self._options)
         self._manager.use_item(self._options.persistent.item_name)
         self.directory = epath.Path(persistent_directory)
-        self._datasets: Any = None
+        self._datasets: _Datasets | None = None
         if persistent_non_replicated_directory is not None:
-            # Every step that can be restored needs its dataset, so this is written first.
-            self._datasets = ocp.CheckpointManager(
+            self._datasets = _Datasets(
                 persistent_non_replicated_directory,
+                options.step_name_format,
                 item_handlers=item_handlers,
                 handler_registry=handler_registry,
-                options=ocp.CheckpointManagerOptions(
-                    step_name_format=options.step_name_format,
-                    enable_async_checkpointing=False,
-                    cleanup_tmp_directories=True,
-                    save_root_metadata=False,
-                    multiprocessing_options=ocp.options.MultiprocessingOptions(
-                        barrier_sync_key_prefix="non_replicated"
-                    ),
-                ),
             )
 
     @property
@@ -114,33 +108,35 @@ class CheckpointManager:
     ) -> bool:
         _check_items(args, needs_state=True)
         state, storage = _state_of(args.state)
-        self._manager.reached_preemption(step)  # So that `should_save` knows of it.
+        is_last = self._manager.reached_preemption(step)  # So that `should_save` knows of it.
         latest = self.latest_step()
         if latest is not None and step < latest and not force:
             return False
-        due = self.should_save(step) or (force and (latest is None or step > latest))
-        if due and args.get("dataset") is not None:
-            self._save_dataset(step, args.dataset, custom_metadata)
+        dataset, pending = args.get("dataset"), None
+        is_due = self.should_save(step) or (force and (latest is None or step >= latest))
+        if is_due and dataset is not None:
+            held = self._manager.held_steps()
+            pending = self._dataset_manager().save(step, dataset, custom_metadata, held)
         self._manager.use_storage(storage)
         saved = self._manager.save(
-            step, state, custom_metadata=custom_metadata, metrics=metrics, force=force
+            step,
+            state,
+            process_state=pending and {_PENDING: pending},
+            custom_metadata=custom_metadata,
+            metrics=metrics,
+            force=force,
         )
-        if force and step == latest and args.get("dataset") is not None:
-            # A step that is replaced keeps its dataset until the new state has passed the checks.
-            self._save_dataset(step, args.dataset, custom_metadata)
+        if pending:
+            # A commit abandons an earlier save of the step, but only an upload replaces one.
+            if force or is_last:
+                self._manager.wait_until_finished()
+            self._manager.wait_for_commit()
+            self._dataset_manager().put_in_place(step, dataset, custom_metadata)
         if saved and self._logger:
             self._logger.log_entry(dataclasses.asdict(self._manager.save_stats()[-1]))
         return saved
 
-    def _save_dataset(self, step: int, args: Any, custom_metadata: dict[str, Any] | None) -> None:
-        datasets = self._dataset_manager()
-        needed = self._manager.held_steps() - {step}
-        for old in set(datasets.all_steps()) - needed:
-            if old <= step:  # Later ones count until this save has abandoned them.
-                datasets.delete(old)
-        datasets.save(step, args=args, force=True, custom_metadata=custom_metadata)
-
-    def _dataset_manager(self) -> Any:
+    def _dataset_manager(self) -> "_Datasets":
         if self._datasets is None:
             raise ValueError("A dataset item needs persistent_non_replicated_directory.")
         return self._datasets
@@ -158,7 +154,7 @@ class CheckpointManager:
             raise FileNotFoundError("Neither the local nor the persistent directory has a step.")
         if args.get("dataset") is None:
             return ocp.args.Composite(state=restored.state)
-        dataset = self._dataset_manager().restore(restored.step, args=args.dataset)
+        dataset = self._dataset_manager().restore(restored, args.dataset)
         return ocp.args.Composite(state=restored.state, dataset=dataset)
 
     def all_steps(self, read: bool | None = None) -> list[int]:
@@ -174,7 +170,7 @@ class CheckpointManager:
 
     def delete(self, step: int) -> None:
         self._manager.delete(step)
-        if self._datasets is not None and step in self._datasets.all_steps():
+        if self._datasets is not None:
             self._datasets.delete(step)
 
     def should_save(self, step: int) -> bool:
@@ -203,6 +199,79 @@ class CheckpointManager:
         self._manager.__exit__(kind, error, traceback)
         if self._datasets is not None and error is None:
             self._datasets.close()
+
+
+class _Datasets:
+    """The `dataset` item of each step. Orbax writes it, and every process makes the same calls.
+
+    Every step that can be restored needs its dataset, so that is written before the state. But
+    while an earlier save of the same step may still be restored, its dataset must stay. The new one
+    then waits in a folder of its own, whose name is committed with the new state.
+    """
+
+    def __init__(self, directory: Any, step_name_format: Any, **handlers: Any) -> None:
+        options = ocp.CheckpointManagerOptions(
+            step_name_format=step_name_format,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=True,
+            save_root_metadata=False,
+            multiprocessing_options=ocp.options.MultiprocessingOptions(
+                barrier_sync_key_prefix="non_replicated"
+            ),
+        )
+        self._steps = ocp.CheckpointManager(directory, options=options, **handlers)
+        self._directory, self._orbax = self._steps.directory, OrbaxManager(self._steps)
+        found = self._directory.glob(f"{_PENDING}-*") if jax.process_index() == 0 else []
+        self._pending = {path.name for path in found}  # Only process 0 removes them.
+
+    def save(self, step: int, args: Any, custom_metadata: Any, held: set[int]) -> str | None:
+        """`held` has the steps that a restart could find. Returns the folder, if it has to wait."""
+        for old in set(self._steps.all_steps()) - held:
+            if old < step:  # Later ones count until this save has abandoned them.
+                self.delete(old)
+        if step not in held and step not in self._steps.all_steps():
+            self._steps.save(step, args=args, force=True, custom_metadata=custom_metadata)
+            return None
+        name = f"{_PENDING}-{step}-{barrier.broadcast(_history.new_id(), _PENDING)}"
+        self._pending.add(name)
+        self._orbax.checkpointer.save(self._directory / name, args=_by_item(args))
+        return name
+
+    def put_in_place(self, step: int, args: Any, custom_metadata: Any) -> None:
+        """Once no tier has an earlier save of the step."""
+        if step in self._steps.all_steps():
+            self._steps.delete(step)
+        self._steps.save(step, args=args, force=True, custom_metadata=custom_metadata)
+        self._remove_pending(step)
+
+    def restore(self, restored: _base.Restored, args: Any) -> Any:
+        own = restored.process_states.get(0)
+        name = own.get(_PENDING) if isinstance(own, dict) else None
+        if not (name and (self._directory / name / STEP_METADATA).exists()):
+            return self._steps.restore(restored.step, args=args)
+        found = self._orbax.checkpointer.restore(self._directory / name, args=_by_item(args))
+        return found if isinstance(args, ocp.args.Composite) else found[DEFAULT_ITEM]
+
+    def delete(self, step: int) -> None:
+        if step in self._steps.all_steps():
+            self._steps.delete(step)
+        self._remove_pending(step)
+
+    def _remove_pending(self, step: int) -> None:
+        for name in [name for name in self._pending if name.startswith(f"{_PENDING}-{step}-")]:
+            self._pending.remove(name)
+            if jax.process_index() == 0:
+                # This file goes first, so that a folder which is half gone does not count.
+                (self._directory / name / STEP_METADATA).unlink(missing_ok=True)
+                (self._directory / name).rmtree(missing_ok=True)
+
+    def close(self) -> None:
+        self._steps.close()
+
+
+def _by_item(args: Any) -> Any:
+    is_lone = not isinstance(args, ocp.args.Composite)
+    return ocp.args.Composite(**{DEFAULT_ITEM: args}) if is_lone else args
 
 
 def _refuse(owner: str, **options: Any) -> None:

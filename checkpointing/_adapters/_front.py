@@ -21,7 +21,7 @@ from muster.runtime import _internal as _runtime
 
 
 class AdapterManager(CheckpointManager):
-    """For `orbax_compat`, which has both tiers. Its calls are local."""
+    """For `orbax_compat`, which has both tiers."""
 
     # Orbax's callers pass `latest_step()` to `restore`, which then may not fall back.
     _verify_on_open = True
@@ -37,6 +37,10 @@ class AdapterManager(CheckpointManager):
         """Uploads the state as this item, whichever the directory's steps have."""
         if persistent := self._session.tiers.persistent:
             persistent.items = [name]
+
+    def wait_for_commit(self) -> None:
+        """Waits for the save in flight, but for no upload, and raises its error."""
+        self._saver.settle_and_raise()
 
     def held_steps(self) -> set[int]:
         """Every step that a restart could find, including those about to be deleted."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import json
 import threading
 from unittest import mock
@@ -13,9 +14,8 @@ import pytest
 
 from muster import barrier, testing
 from muster.checkpointing import BadNumbers, orbax_compat
-from muster.checkpointing._base import _files
-from muster.checkpointing._formats import _orbax_item
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 
 pytestmark = pytest.mark.compat
 
@@ -126,11 +126,11 @@ def test_a_persistent_step_keeps_its_dataset_until_its_successor_is_published(tm
     local = orbax_compat.LocalCheckpointOptions(save_interval_steps=1)
     settings = {"options": orbax_compat.CheckpointManagerOptions(local=local, persistent=tier)}
     settings["persistent_non_replicated_directory"] = tmp_path / "data"
-    over, write = threading.Event(), _files.Store.write
+    over = threading.Event()
     with manager(tmp_path, **settings) as opened:
         opened.save(5, both(5))
         opened.wait_until_finished()
-        with mock.patch.object(_files.Store, "write", lambda *a: over.wait(60) and write(*a)):
+        with seams.store_that(lambda _: over.wait(60)):
             for step in range(6, 14):
                 opened.save(step, both(step))
             kept = s.stored_steps(tmp_path), (tmp_path / "data" / "5").exists()
@@ -176,6 +176,41 @@ def test_a_dataset_follows_its_step_through_a_replacement_and_a_look_back(tmp_pa
         check(2, 20)
 
 
+@pytest.mark.parametrize("is_rollback", [False, True])
+@pytest.mark.parametrize("fatal_write", [1, 2, None])
+def test_a_dataset_fits_its_state_wherever_a_second_save_of_the_step_is_cut_off(
+    tmp_path, is_rollback, fatal_write
+):
+    """With no write that is fatal, the new state is refused instead."""
+    data, ask = tmp_path / "data", ocp.args.Composite(dataset=ocp.args.JsonRestore())
+    writes, write = itertools.count(1), ocp.JsonCheckpointHandler.async_save
+
+    def cut_off(*arguments, **keywords):
+        if next(writes) == fatal_write:
+            raise s.Crash
+        return write(*arguments, **keywords)
+
+    state = arrays(20) | ({} if fatal_write else {"rows": arrays(20)["rows"] * np.nan})
+    second = ocp.args.Composite(state=ocp.args.StandardSave(state), dataset=both(20).dataset)
+    with (
+        pytest.raises(s.Crash if fatal_write else BadNumbers),
+        manager(tmp_path, persistent_non_replicated_directory=data) as first,
+    ):
+        for step in (1, 2):
+            first.save(step, both(step))
+        if is_rollback:
+            first.restore(1, ask)
+        with mock.patch.object(ocp.JsonCheckpointHandler, "async_save", cut_off):
+            first.save(2, second, force=not is_rollback)
+    with manager(tmp_path, persistent_non_replicated_directory=data) as later:
+        restored, value = later.restore(2, ask), 20 if fatal_write == 2 else 2
+        s.assert_same(restored.state, arrays(value))
+        assert restored.dataset == {"at": value}
+        assert later.save(2, both(30), force=True)
+        assert later.restore(2, ask).dataset == {"at": 30}
+    assert sorted(path.name for path in data.iterdir()) == ["1", "2"]
+
+
 @pytest.mark.parametrize("checks", [{}, {"reject_nan": False}])
 def test_bad_numbers_are_refused_unless_the_check_is_off(tmp_path, checks):
     bad = arrays(2) | {"rows": arrays(2)["rows"] * np.nan}
@@ -194,10 +229,9 @@ def test_chunk_byte_size_shapes_the_stored_chunks(tmp_path):
         opened.save(
             0, ocp.args.Composite(state=ocp.args.PyTreeSave(arrays(0), save_args=save_args))
         )
-    (rows,) = _orbax_item.Item(_files.Store(str(tmp_path / "store"), 60), "0/default").open(
-        ["rows"]
-    )
-    assert 4 * np.prod(rows.chunk_layout.read_chunk.shape) <= 64
+    with ocp.PyTreeCheckpointer() as orbax:
+        rows = orbax.metadata(tmp_path / "store/0/default").item_metadata["rows"]
+    assert 4 * np.prod(rows.storage.chunk_shape) <= 64
     assert json.loads((tmp_path / "store/0/default/_METADATA").read_text())["use_ocdbt"]
 
 
