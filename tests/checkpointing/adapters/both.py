@@ -1,7 +1,10 @@
 """One way to drive either adapter, or Orbax's own class, with a tree and a data iterator."""
 
 import contextlib
+import errno
 import operator
+import pathlib
+from unittest import mock
 
 import grain
 import jax
@@ -141,6 +144,18 @@ class V1(Trainer):
 KINDS = {"v0": V0, "v1": V1}
 either = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 either_ranked = pytest.mark.parametrize("kind", [RankedV0, V1], ids=KINDS)
+
+
+def broken_slot_files():
+    """No save of this process can put its manifest in place."""
+    rename = pathlib.Path.rename
+
+    def changed(path, target):
+        if str(target).endswith(".pending"):
+            raise OSError(errno.EIO, "broken")
+        return rename(path, target)
+
+    return mock.patch.object(pathlib.Path, "rename", changed)
 
 
 @contextlib.contextmanager

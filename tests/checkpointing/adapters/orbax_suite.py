@@ -4,6 +4,7 @@
 adapter with local saves off and on. It fails unless the differences are exactly `DIFFERENCES`.
 """
 
+import contextlib
 import os
 import re
 import sys
@@ -68,7 +69,8 @@ def run(mode, pattern=""):
             with mock.patch.object(base, "Checkpointer", kind):
                 case.run(result)
             for checkpointer in opened:  # Some cases leave theirs open.
-                checkpointer._ram.leave(RuntimeError("The case is over."))
+                with contextlib.suppress(Exception), checkpointer:
+                    raise RuntimeError("The case is over.")
         problems = "".join(text for _, text in result.errors + result.failures)
         outcomes[case._testMethodName] = problems or ("skipped" if result.skipped else "passed")
     return outcomes

@@ -78,6 +78,46 @@ def test_a_step_whose_items_do_not_fit_into_ram_is_checked_too(tmp_path):
     assert stored(tmp_path) == {4: 4} and (tmp_path / "store/4/large").exists()
 
 
+def test_so_is_one_that_follows_a_step_in_ram_and_that_step_stays(tmp_path):
+    def save(step, value):
+        return trainer.manager.save_checkpointables(step, {"state": state(value), "large": large})
+
+    large = Note("x" * (9 << 20))
+    with V1(tmp_path, max_to_keep=1) as trainer:
+        trainer.save(3, state=state(3))
+        with pytest.raises(BadNumbers, match="step 4"):
+            save(4, np.nan)
+        assert stored(tmp_path) == {3: 3}
+        trainer.save(5, state=state(5)), trainer.save(6, state=state(6))
+        assert save(8, 8) and trainer.save(9, state=state(9))
+    assert stored(tmp_path) == {3: 3, 5: 5, 8: 8, 9: 9}
+
+
+def test_a_forced_save_of_an_earlier_step_is_checked_too(tmp_path):
+    with crashing(V0(tmp_path, max_to_keep=1)) as trainer:
+        trainer.save(4, state=state(4)), trainer.save(5, state=state(5))
+        assert trainer.save(2, state=state(2), force=True) and trainer.steps() == [4, 2, 5]
+    with V0(tmp_path, max_to_keep=1) as trainer:
+        with pytest.raises(BadNumbers, match="step 3"):
+            trainer.save(3, state=state(np.nan), force=True)
+        assert stored(tmp_path) == {2: 2, 4: 4, 5: 5}
+
+
+class Word(str):
+    """Orbax stores it, and RAM does not."""
+
+
+def test_the_arrays_beside_a_leaf_of_the_users_own_type_are_checked_too(tmp_path):
+    def save(step, value):
+        return trainer.manager.save(step, args=ocp.args.PyTreeSave(state(value) | {"a": Word("a")}))
+
+    with V0(tmp_path, keep=LAST_ONLY) as trainer:
+        assert save(4, 4) and not save(5, 5)
+        with pytest.raises(BadNumbers, match="step 8"):
+            save(8, np.nan)
+    assert s.stored_steps(tmp_path) == [4]
+
+
 @pytest.mark.parametrize(("kind", "step"), [(V0, 4), (V1, 3)], ids=["due", "last"])
 def test_every_replica_is_compared_before_orbax_gets_a_step(tmp_path, kind, step):
     """The array is larger than what an ordinary save compares."""

@@ -3,12 +3,11 @@
 import runpy
 import sys
 
-import jax
 import pytest
 
 from benchmarks import maxtext_loop
-from muster.checkpointing import _base
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import ROOT
 
 
@@ -19,16 +18,12 @@ def test_an_example_resumes(tmp_path, monkeypatch, capsys, name, total):
     script = str(ROOT / "examples" / f"orbax_{name}.py")
     monkeypatch.setattr(sys, "argv", [script, str(tmp_path / "store"), str(tmp_path / "local")])
 
-    def crash(event, seconds, **details):
-        if event == f"{_base.EVENT}/wait" and details["step"] == 13:  # Step 12 is committed.
+    def crash(step):
+        if step == 13:  # Step 12 is committed.
             raise KeyboardInterrupt
 
-    jax.monitoring.register_event_duration_secs_listener(crash)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            runpy.run_path(script)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(crash)
+    with seams.after_phase("wait", crash), pytest.raises(KeyboardInterrupt):
+        runpy.run_path(script)
     runpy.run_path(script)
     assert capsys.readouterr().out == f"Started at step 13, and ended with {total}.0.\n"
     assert s.stored_steps(tmp_path) == [0, 20, 29]

@@ -9,12 +9,19 @@ from unittest import mock
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
+import xxhash
 
 from muster import testing
-from muster.checkpointing import CheckpointError, PersistentCheckpointOptions, _base
-from muster.checkpointing._save import _agreement
+from muster.checkpointing import CheckpointError, PersistentCheckpointOptions
 from tests.checkpointing import scenario as s
-from tests.checkpointing.adapters.both import V0, V1, crashing, either, either_ranked
+from tests.checkpointing.adapters.both import (
+    V0,
+    V1,
+    broken_slot_files,
+    crashing,
+    either,
+    either_ranked,
+)
 from tests.helpers import ROOT, logs
 
 
@@ -112,12 +119,22 @@ def test_a_rollback_moves_orbaxs_later_steps_out_of_its_sight(tmp_path, kind):
         s.assert_same(reader.restore(moved / "state", s.state(0)), s.state(8))
 
 
+@either
+def test_going_back_over_orbaxs_latest_step_alone_replaces_it(tmp_path, kind):
+    with kind(tmp_path) as trainer:
+        trainer.train([4, 8])
+        trainer.check(4, ask=4)
+        trainer.train([8], salt=100)
+    with kind(tmp_path, plain=True) as orbax:
+        orbax.check(8, salt=100)
+
+
 @pytest.mark.parametrize(("kind", "name", "step"), [(V0, "v0", 2), (V1, "v1", 5)])
 def test_the_steps_in_ram_of_an_earlier_release_still_count(tmp_path, kind, name, step):
     """A release of format 2 saved these with `Trainer`: v0 1 and 2, and v1 4 and 5."""
     shutil.copytree(ROOT / "tests/checkpointing/fixtures/adapters-format-2" / name, tmp_path / "a")
     root = (tmp_path / "a").resolve()
-    run = _base.checksum(os.fsencode(root / "store"))
+    run = xxhash.xxh3_64_hexdigest(os.fsencode(root / "store"))
     s.host(root).mkdir()
     (root / "ram").rename(s.host(root) / f"muster-run-{run}")
     (root / "store").mkdir(exist_ok=True)
@@ -168,8 +185,8 @@ def test_overwrite_replaces_a_step_in_ram(tmp_path):
 
 
 def emptied(root):
-    shutil.rmtree(root / "store")
-    (root / "store").mkdir()
+    for path in (root / "store").iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def configured_again(root):
@@ -189,7 +206,6 @@ def trained_again(root):
         ([1, 2], emptied, []),
         ([1, 2], configured_again, []),
         ([4, 5], configured_again, []),
-        ([1, 2], lambda root: shutil.rmtree(root / "store"), []),
         ([0, 4, 5], lambda root: shutil.rmtree(root / "store" / "4"), [0]),
         ([4, 5], trained_again, [4]),
     ],
@@ -222,6 +238,39 @@ def test_a_restart_without_its_directory_raises_and_costs_no_step(tmp_path, kind
     next(tmp_path.rglob("away")).rename(tmp_path / mount)
     with crashing(kind(tmp_path, store="data/store")) as trainer:
         trainer.check(steps[-1])
+
+
+def test_a_directory_that_was_moved_elsewhere_is_not_taken_for_a_deleted_one(tmp_path):
+    crash_after(V0, tmp_path, [4, 5])
+    (tmp_path / "archive").mkdir()
+    (tmp_path / "store").rename(tmp_path / "archive/run")
+    with pytest.raises(CheckpointError, match=r"Step 5 is in RAM, but .* no trace"):
+        V0(tmp_path)
+    (tmp_path / "archive/run").replace(tmp_path / "store")
+    with crashing(V0(tmp_path)) as trainer:
+        trainer.check(5)
+
+
+def test_a_deleted_run_is_never_resumed(tmp_path):
+    """The new directory may get the inode of the old one, and only that proves the deletion."""
+    crash_after(V0, tmp_path, [1, 2])
+    shutil.rmtree(tmp_path / "store")
+    try:
+        trainer = V0(tmp_path)
+    except CheckpointError as error:
+        assert "To start afresh, run `muster clean" in str(error)
+        shutil.rmtree(s.host(tmp_path))
+        trainer = V0(tmp_path)
+    with trainer:
+        assert trainer.steps() == []
+
+
+def test_a_job_whose_only_steps_are_damaged_does_not_start_over(tmp_path):
+    crash_after(V1, tmp_path, [1])
+    testing.damage_file(s.host(tmp_path), step=1)
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"cannot be recovered, and .* has none"):
+            V1(tmp_path)
 
 
 def test_recreate_goes_on_from_ram_without_the_directory(tmp_path):
@@ -277,6 +326,17 @@ def test_a_step_that_orbax_failed_to_write_is_raised_and_written_by_a_restart(
     with kind(tmp_path) as trainer:
         trainer.check(9)
         trainer.check(4, ask=4)
+
+
+def test_a_close_in_an_except_block_raises_its_failure(tmp_path):
+    with mock.patch.object(V0, "before_commit", staticmethod(refuse)):
+        trainer = V0(tmp_path)
+    trainer.train([1])
+    with pytest.raises(OSError, match="the store is down"):
+        try:
+            raise s.Crash
+        except s.Crash:
+            trainer.manager.close()
 
 
 def test_a_due_step_that_ram_has_lost_too_is_made_up_for(tmp_path):
@@ -336,9 +396,7 @@ def test_a_failed_save_is_raised_once_the_last_good_step_is_persistent(tmp_path)
     trainer = V0(tmp_path, max_to_keep=1)
     trainer.train([1])
     trainer.wait()
-    with mock.patch.object(
-        _agreement.Agreement, "_offer", side_effect=OSError(errno.EIO, "broken")
-    ):
+    with broken_slot_files():
         trainer.train([2])
         with pytest.raises(CheckpointError, match="Cannot save step 2"):
             trainer.manager.close()

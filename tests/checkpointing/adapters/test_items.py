@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import shutil
 
@@ -249,7 +250,9 @@ def test_a_state_whose_leaves_come_and_go_makes_nothing_grow(tmp_path):
     with orbax_v1.Checkpointer(tmp_path / "store", **arguments) as checkpointer:
         for step in range(10):
             assert checkpointer.save_async(step, {f"at {step}": ROWS})
-        assert len(checkpointer._ram._ram._outliner.shardings) == 2
+        tables = [table for table in gc.get_objects() if type(table) is dict]
+        keys = {step: (f"state.at {step}", ROWS.shape) for step in range(10)}
+        assert [n for n, key in keys.items() if any(key in table for table in tables)] == [8, 9]
 
 
 def test_a_reader_leaves_ram_alone_and_bad_options_are_named(tmp_path):

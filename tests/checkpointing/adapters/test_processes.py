@@ -13,7 +13,7 @@ import pytest
 from orbax.checkpoint import v1
 
 from muster import barrier, testing
-from muster.checkpointing import BadNumbers, orbax_v0
+from muster.checkpointing import BadNumbers, CheckpointError, orbax_v0
 from tests.checkpointing import scenario as s
 from tests.checkpointing.adapters.both import KINDS, V0, V1, RankedV0, Trainer, crashing, iterator
 from tests.helpers import ROOT, command, logs, unsupervised, until, write_script
@@ -95,6 +95,12 @@ def disagree(root):
     with V1(root / "back", plain=True) as orbax:
         orbax.check(5, salt=100)
         assert orbax.notes(5)[1] == {"loss": 1}
+    with pytest.raises((CheckpointError, barrier.BarrierError)), V0(root / "ahead") as trainer:
+        trainer.train([1])
+        for step in [] if odd else [2, 3]:  # The other process is closing, and must wait for this.
+            trainer.manager.save(step, args=ocp.args.Composite(state=ocp.args.PyTreeSave({"a": 1})))
+    barrier.wait()
+    assert s.stored_steps(root / "ahead") == [1]
     with pytest.raises((s.Crash, barrier.BarrierError)), V0(root / "alone") as trainer:
         trainer.train([1])
         trainer.wait()
