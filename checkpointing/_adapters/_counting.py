@@ -13,7 +13,7 @@ from muster.checkpointing._base import CheckpointError
 from muster.runtime._internal import printable
 
 
-class _Finding(msgspec.Struct):
+class _StoreReport(msgspec.Struct):
     """What process 0 makes of Orbax's directory."""
 
     latest: int
@@ -39,7 +39,7 @@ class CountingSteps:
         ram.find()
         if not ram.steps and not ram.manager.is_stranded:
             return None
-        found = ram.manager.group.lead("base step", "Cannot start", self._look, _Finding)
+        found = ram.manager.group.lead("base step", "Cannot start", self._look, _StoreReport)
         afresh = f"\n  To start afresh, run `muster clean LOCAL_DIRECTORY {run}` on every host."
         if not ram.steps:
             if found.latest == NO_STEP:
@@ -72,13 +72,13 @@ class CountingSteps:
         self.is_stale, self.owed = False, [step for step in found.kept if step > found.latest]
         return base.newest if base.newest > found.latest and base.newest not in self.owed else None
 
-    def _look(self) -> _Finding:
+    def _look(self) -> _StoreReport:
         if not (steps := self._ram.steps):
-            return _Finding(self._orbax.latest)
+            return _StoreReport(self._orbax.latest)
         header = steps[max(steps)].header
         taken = [step for step in header.owed if step in steps]
         kept = [step for step in taken if self._orbax.would_keep(step, steps[step].metrics)]
-        return _Finding(self._orbax.latest, self._tracker.judge(header.base_step), kept)
+        return _StoreReport(self._orbax.latest, self._tracker.judge(header.base_step), kept)
 
     @property
     def steps(self) -> dict[int, RamStep]:

@@ -55,7 +55,7 @@ class Offer:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class StepHeader(msgspec.Struct):
+class RamHeader(msgspec.Struct):
     items: dict[str, ItemInfo]
     outline: bytes
     base_step: BaseStep = msgspec.field(name="anchor")
@@ -69,13 +69,13 @@ class Share(msgspec.Struct):
     """One process's `process_state`."""
 
     files: dict[str, bytes]  # By path within the step.
-    header: StepHeader | None  # From process 0.
+    header: RamHeader | None  # From process 0.
 
 
 @dataclasses.dataclass
 class RamStep:
     step: int
-    header: StepHeader
+    header: RamHeader
     outline: TreeOutline
     custom_metadata: Any
     metrics: Any

@@ -21,9 +21,9 @@ from muster.checkpointing._adapters._outline import Outliner, TreeLeaf, without_
 from muster.checkpointing._adapters._ram_step import (
     ItemInfo,
     Offer,
+    RamHeader,
     RamStep,
     Share,
-    StepHeader,
     Unfit,
 )
 from muster.checkpointing._adapters._requests import TreeRequest
@@ -158,7 +158,7 @@ class RamSteps:
             _ram_step.remove(folder)
             return False
         owed = [*self.manager.pinned, *[step] * is_owed]
-        header = StepHeader(
+        header = RamHeader(
             offer.items, encoded, base_step, time.time_ns(), jax.device_count(), owed, is_passing
         )
         ram_step = RamStep(
