@@ -97,8 +97,9 @@ def disagree(root):
         assert orbax.notes(5)[1] == {"loss": 1}
     with pytest.raises((CheckpointError, barrier.BarrierError)), V0(root / "ahead") as trainer:
         trainer.train([1])
-        for step in [] if odd else [2, 3]:  # The other process is closing, and must wait for this.
-            trainer.manager.save(step, args=ocp.args.Composite(state=ocp.args.PyTreeSave({"a": 1})))
+        for step in [] if odd else [2, 3]:  # The other process is closing, and must wait for these.
+            args = ocp.args.Composite(state=ocp.args.StandardSave({"at": step}))
+            assert trainer.manager.save(step, args=args)
     barrier.wait()
     assert s.stored_steps(root / "ahead") == [1]
     with pytest.raises((s.Crash, barrier.BarrierError)), V0(root / "alone") as trainer:
