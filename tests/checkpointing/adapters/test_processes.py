@@ -188,6 +188,34 @@ def test_a_sigterm_during_a_hang_then_the_agreed_step_then_an_exit_each_store_a_
         s.assert_same(reader.restore(stores[1] / "5/state", s.state(0)), s.state(105))
 
 
+def test_an_error_after_a_sigterm_stores_a_step_although_the_peer_saves_on_and_hangs(tmp_path):
+    source = """
+    import os, signal, sys
+    import jax, numpy as np, orbax.checkpoint as ocp
+    from jax.experimental import multihost_utils
+    from muster import runtime
+    from muster.checkpointing import orbax_v0
+    runtime.initialize()
+    root, me = sys.argv[1], jax.process_index()
+    never = ocp.checkpoint_managers.SpecificStepsPolicy([])
+    options = ocp.CheckpointManagerOptions(save_decision_policy=never)
+    with orbax_v0.CheckpointManager(
+        f"{root}/store", options=options, local_directory=f"{root}/host-{me}"
+    ) as manager:
+        for step in (1, 2, 3):
+            if (step, me) == (3, 1):
+                os.kill(os.getpid(), signal.SIGTERM)
+                raise RuntimeError("The same signal has ended the data loader.")
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, step)}))
+        multihost_utils.sync_global_devices("the next step")
+    """
+    with unsupervised(write_script(tmp_path, source), 2, tmp_path) as children:
+        until(lambda: (tmp_path / "store/2").exists() or children[1].poll(), 120)
+    with ocp.CheckpointManager(tmp_path / "store") as orbax:
+        restored = orbax.restore(2, args=ocp.args.StandardRestore({"w": np.zeros(2, int)}))
+    assert restored["w"].tolist() == [2, 2]
+
+
 ENDINGS = """
     import ctypes, threading, time
     import numpy as np, orbax.checkpoint as ocp
