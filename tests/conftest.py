@@ -1,9 +1,7 @@
 import os
 import pathlib
-import runpy
 import signal
 import subprocess
-import sys
 import tempfile
 from unittest import mock
 
@@ -20,7 +18,7 @@ import pytest
 
 from muster import testing
 from tests import hosts
-from tests.helpers import ONE_DEVICE
+from tests.helpers import ONE_DEVICE, muster_here
 
 # A shell starts a background command with SIGINT ignored, and nohup does the same to SIGHUP. Every
 # process that a test starts would inherit that, so give the signals their usual effect.
@@ -49,18 +47,14 @@ def cli(capfd):
         argv, handlers = ["muster", *map(str, arguments)], {n: signal.getsignal(n) for n in SIGNALS}
         earlier = capfd.readouterr()
         try:
-            with (
-                mock.patch.object(sys, "argv", argv),
-                mock.patch.dict(os.environ, ONE_DEVICE | environment),
-                pytest.raises(SystemExit) as ending,
-            ):
-                runpy.run_module("muster.cli", run_name="__main__")
+            with mock.patch.dict(os.environ, ONE_DEVICE | environment):
+                status = muster_here(*arguments)
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
             own = capfd.readouterr()
             print(*earlier, *own, sep="", end="")  # For the report, if the test fails.
-        return subprocess.CompletedProcess(argv, ending.value.code, *own)
+        return subprocess.CompletedProcess(argv, status, *own)
 
     return run
 

@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 import pathlib
+import runpy
 import subprocess
 import sys
 import textwrap
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -18,6 +20,7 @@ from muster.runtime import _rendezvous
 ROOT = pathlib.Path(__file__).parent.parent
 MUSTER = [sys.executable, "-m", "muster.cli"]
 ONE_DEVICE = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+WITH_TESTS = {"PYTHONPATH": str(ROOT)}  # For a script that imports from `tests`.
 
 
 def until(condition, timeout=60):
@@ -72,6 +75,16 @@ def command(*arguments, timeout=180, **environment):
         stdin=subprocess.DEVNULL,
         env={**os.environ, **ONE_DEVICE, **environment},
     )
+
+
+def muster_here(*arguments):
+    """Runs the `muster` command in this process, and returns its exit status."""
+    with (
+        mock.patch.object(sys, "argv", ["muster", *map(str, arguments)]),
+        pytest.raises(SystemExit) as ending,
+    ):
+        runpy.run_module("muster.cli", run_name="__main__")
+    return ending.value.code
 
 
 def run_to_the_end(script, processes, *arguments, timeout=90, **environment):

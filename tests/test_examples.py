@@ -8,11 +8,10 @@ import jax
 import kubernetes_validate
 import numpy as np
 import pytest
-import typer
 import yaml
 
 from muster import testing
-from muster.cli import _main
+from tests.checkpointing import seams
 from tests.helpers import MUSTER, ROOT, command, run_to_the_end
 
 EXAMPLES = ROOT / "examples"
@@ -116,8 +115,7 @@ def test_the_kubernetes_manifest_fits_the_schema_and_the_command():
     manifest = yaml.safe_load((EXAMPLES / "kubernetes.yaml").read_text())
     kubernetes_validate.validate(manifest, "1.33", strict=True)
     (container,) = manifest["spec"]["template"]["spec"]["containers"]
-    run = typer.main.get_command(_main.app).commands["run"]
-    assert run.make_context("run", container["args"]).params["hosts"] == "16"
+    assert seams.parse_command("run", container["args"])["hosts"] == "16"
     manifest["spec"]["paralelism"] = 1
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(manifest, "1.33", strict=True)

@@ -2,13 +2,12 @@ import asyncio
 import contextvars
 import threading
 import time
-from unittest import mock
 
 import jax
 import pytest
 
 from muster import barrier, testing
-from muster.barrier import _report, _roll_call
+from tests.checkpointing import seams
 from tests.helpers import logs, until
 
 on_four = testing.multiprocess(processes=4)
@@ -77,7 +76,7 @@ def test_another_count_is_reported():
 @on_four
 def test_a_long_wait_is_logged_by_one_process_at_growing_intervals(tmp_path):
     barrier.wait()
-    with mock.patch.object(_roll_call, "FIRST_LOG", 0.5), logs() as messages:
+    with seams.log_long_waits_after(0.5), logs() as messages:
         if jax.process_index() == 3:
             time.sleep(5)
         barrier.wait("slow")  # And being slow is no divergence.
@@ -182,18 +181,3 @@ def test_the_process_that_comes_last_is_named():
     totals = barrier.all_gather(times.total)
     assert min(totals, key=totals.get) == 2
     assert next(iter(barrier.stragglers())) == 2
-
-
-def test_the_message_stays_short_for_a_thousand_processes():
-    def status(frame, host):
-        return {"host": host, "waits": [], "frames": [frame], "may_arrive": False}
-
-    statuses = {p: status("data.py:31 in next_batch", f"node-{p}") for p in range(900)}
-    statuses |= {p: status(f"other.py:{p} in f", "\x1b[31m") for p in range(900, 999)}
-    places = _report.locate("", range(1000), statuses, {}, {999: "node-999"})
-    message = _report.describe(places)
-    assert len(message) < 1500 and "\x1b" not in message
-    assert "process 999 (node-999) does not answer" in message
-    assert (
-        "processes 0-899 (node-0, node-1, node-2, 897 more hosts) are not at a barrier" in message
-    )

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tests.helpers import command, run_to_the_end, write_script
+from tests.helpers import WITH_TESTS, command, run_to_the_end, write_script
 
 pytestmark = pytest.mark.compat
 
@@ -156,20 +156,19 @@ def test_subsets_pick_the_right_processes_when_index_and_service_id_differ(tmp_p
         assert index != service_id
 
         from muster import barrier, checkpointing
-        from muster.barrier import _process
+        from tests.checkpointing import seams
 
         if index != 1:
             for _ in range(5):
                 assert barrier.all_gather(service_id, processes=[0, 2]) == {0: 2, 2: 1}
-            (channel,) = _process.member().channels.values()
-            assert channel.service_ids == [2, 1] and channel.native_proven
+            assert seams.native_barrier_groups() == [[2, 1]]
         assert runtime.initialize_runtime_to_distributed_ids() == {0: 2, 1: 0, 2: 1}
         with checkpointing.CheckpointManager(f"{__file__}.{service_id}") as manager:
             manager.save(1, {"index": index})
             assert manager.restore({"index": 0}).state == {"index": index}
         """,
     )
-    statuses, outputs = run_to_the_end(script, 3)
+    statuses, outputs = run_to_the_end(script, 3, **WITH_TESTS)
     assert statuses == [0, 0, 0], outputs
 
 

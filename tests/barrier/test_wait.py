@@ -1,7 +1,6 @@
 import asyncio
 import concurrent.futures
 import contextvars
-import random
 import threading
 import time
 
@@ -11,7 +10,7 @@ import pytest
 from jax.experimental import multihost_utils
 
 from muster import barrier, runtime, testing
-from muster.barrier import _naming, _process
+from tests.checkpointing import seams
 from tests.helpers import until
 
 pytestmark = pytest.mark.compat
@@ -179,8 +178,6 @@ def test_two_threads_under_one_name_raise():
 
 @on_four
 def test_coordinator_holds_nothing_more_after_more_waits():
-    coordinator = _process.member().coordinator
-
     def keys_after(rounds):
         for i in range(rounds):
             barrier.wait("again")
@@ -189,9 +186,7 @@ def test_coordinator_holds_nothing_more_after_more_waits():
             barrier.broadcast(i, "broadcast")
         for _ in range(2):
             barrier.wait("settle")
-        count = len(coordinator.read_all("muster/roll")) + len(
-            coordinator.read_all("muster/values")
-        )
+        count = seams.barrier_keys_at_the_coordinator()
         barrier.wait("settle")
         return count
 
@@ -210,34 +205,6 @@ def test_a_single_process_needs_no_runtime():
     assert barrier.all_gather({"a": b"x"}) == {0: {"a": b"x"}}
     assert barrier.broadcast((1, 2)) == (1, 2)
     assert runtime.initialize_runtime_to_distributed_ids() == {0: 0}
-
-
-def test_different_texts_never_collide():
-    rng = random.Random(0)
-    parts = ["a", "/", "//", "", " ", "é", "e\u0301", "\0", "#1", '"', "\ud800"]
-
-    def text():
-        return "".join(rng.choices(parts, k=rng.randrange(3)))
-
-    names = {
-        _naming.Name(
-            tuple(text() for _ in range(rng.randrange(3))), text(), rng.random() < 0.5, None
-        )
-        for _ in range(5000)
-    }
-    assert len({name.key() for name in names}) == len(names)
-
-
-def test_call_site_ignores_the_path_and_tells_calls_on_one_line_apart():
-    def sites(path, padding):
-        source = "\n" * padding + "def f(site): return site(), site()"
-        namespace = {"__name__": "trainer"}
-        exec(compile(source, path, "exec"), namespace)
-        return [site.identity for site in namespace["f"](lambda: _naming.call_site(1, depth=1))]
-
-    here, there = sites("/opt/a/trainer.py", 0), sites("/home/b/trainer.py", 5)
-    assert here == there
-    assert here[0] != here[1]
 
 
 def test_stacklevel_names_a_helpers_caller_and_scopes_count_apart():

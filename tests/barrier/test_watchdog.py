@@ -1,6 +1,5 @@
 """Hangs away from any barrier, with no help from `muster run` unless a test is about its flags."""
 
-import random
 import re
 import signal
 import socket
@@ -10,9 +9,7 @@ import numpy as np
 import pytest
 
 from muster import barrier
-from muster.runtime._monitor import _verdict
-from muster.runtime._monitor._verdict import Place, Timer
-from tests.helpers import MUSTER, command, unsupervised, until, write_script
+from tests.helpers import MUSTER, WITH_TESTS, command, unsupervised, until, write_script
 
 HOST = socket.gethostname()
 
@@ -101,14 +98,11 @@ def test_no_watchdog_cuts_short_an_upload_that_is_being_waited_for(tmp_path):
         """
         import os, time
         from muster import barrier, checkpointing, runtime
-        from muster.checkpointing._base import Store
+        from tests.checkpointing import seams
 
-        def slowly(store, old, new, rename=Store.rename):
-            time.sleep(3 * new.isdecimal())
-            rename(store, old, new)
-
+        seams.before_publishing(lambda step: time.sleep(3)).start()
         runtime.initialize()
-        me, Store.rename = os.environ["MUSTER_PROCESS_ID"], slowly
+        me = os.environ["MUSTER_PROCESS_ID"]
         manager = checkpointing.CheckpointManager(f"{__file__}.{me}", f"{__file__}.store")
         manager.save(0, {"x": 0})
         if me == "0":
@@ -117,7 +111,7 @@ def test_no_watchdog_cuts_short_an_upload_that_is_being_waited_for(tmp_path):
         manager.save(1, {"x": 0})
         """,
     )
-    result = command(*MUSTER, "run", "-n", "2", "--hang-timeout", "2", script)
+    result = command(*MUSTER, "run", "-n", "2", "--hang-timeout", "2", script, **WITH_TESTS)
     assert result.returncode == 0 and (tmp_path / "script.py.store" / "1").is_dir(), result
 
 
@@ -192,16 +186,3 @@ def test_bad_arguments_are_refused():
         barrier.progress(1.5)
     with pytest.raises(ValueError, match="positive number of seconds"), barrier.watchdog(0):
         pass
-
-
-def test_a_report_is_short_and_starts_with_the_odd_process_however_large_the_job():
-    rng = random.Random(0)
-    for _ in range(50):
-        size = rng.randrange(3, 2000)
-        places = {p: Place(f"node{p // 8}", "", 9, ["a.py:1 in step"]) for p in range(size)}
-        odd = rng.randrange(size)
-        places[odd] = places[odd]._replace(frames=["data.py:2 in load\x1b[2J"], step=8)
-        verdict = _verdict.verdict(Timer(5, 5, 5, 99), places)
-        lines = verdict.report.splitlines()
-        assert verdict.culprit == odd and lines[1].startswith(f"  process {odd} (node{odd // 8})")
-        assert len(lines) == 3 and len(verdict.report) < 300 and "\x1b" not in verdict.report

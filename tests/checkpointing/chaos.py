@@ -15,10 +15,9 @@ import signal
 import tempfile
 import time
 
-from muster.launcher._internal import LocalJob
 from tests.checkpointing import scenario as s
 from tests.checkpointing.chaos_job import MILESTONES, PROCESSES, SALT_STRIDE
-from tests.helpers import ONE_DEVICE, ROOT, until
+from tests.helpers import ONE_DEVICE, ROOT, LocalJob, until
 
 WEIGHTS = {"kills": 5, "pauses": 2, "exits": 2, "takeovers": 2}
 

@@ -18,15 +18,15 @@ def report(*words):
 
 def train(root, salt, replicas, steps=None, **settings):
     from muster import runtime  # It starts threads, so not before the fork.
-    from muster.checkpointing._peers import _tree
     from tests.checkpointing import scenario as s
+    from tests.checkpointing import seams
 
     def salted(step, salt):
         """Saves share one part for good, and another for three steps at a time."""
         shared = {"frozen": frozen, "rare": s.state(step // 3, replicas)["rows"]}
         return s.state(step + SALT_STRIDE * salt, replicas) | shared | {"salt": salt}
 
-    _tree.FAN_OUT = 1 + salt % 3  # So that four processes make a tree with several levels.
+    seams.narrow_vote_tree(1 + salt % 3).start()  # Four processes then make several levels.
     runtime.initialize()
     frozen = s.state(0, replicas)["columns"]
     report("ready")

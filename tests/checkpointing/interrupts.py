@@ -24,8 +24,8 @@ from unittest import mock
 import jax
 
 from muster import barrier, checkpointing, testing
-from muster.checkpointing._save import _upload
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 
 ERRORS = (KeyboardInterrupt, MemoryError, OSError)
 SETTINGS = {"keep": 1, "every": 2, "max_to_keep": 1, "keep_period": 4, "timeout": 20}
@@ -205,7 +205,7 @@ def quiet_sweep(*arguments):
     logging.disable()
     try:
         with (
-            mock.patch.object(_upload, "_PAUSES", (0, 0)),
+            seams.no_pauses_between_uploads(),
             mock.patch.object(threading, "excepthook", lambda _: None),
         ):
             return sweep(*arguments)

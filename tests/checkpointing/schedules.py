@@ -17,15 +17,12 @@ import shutil
 import tempfile
 import threading
 import time
-from unittest import mock
 
 import numpy as np
 
 from muster.checkpointing import CheckpointError
-from muster.checkpointing._base import _files
-from muster.checkpointing._local import _slot
-from muster.checkpointing._save import _upload
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 
 PERIOD = 4
 
@@ -72,23 +69,22 @@ class Job:
         self.running.set()
         self.head = self.unconfirmed = None
         self.saved = False
-        Job.live[self.manager._session.tiers.persistent.store] = Job.live[s.host(root, host)] = self
+        Job.live[seams.store_of(self.manager)] = Job.live[s.host(root, host)] = self
 
     @classmethod
-    def hook(cls, owner, name, key):
-        original = getattr(owner, name)
+    @contextlib.contextmanager
+    def change(cls, job):
+        with cls.changing:
+            if job and job.killed:
+                raise Killed
+            yield
 
-        def change(self, *args):
-            job = cls.live.get(key(self))
-            if job and owner is _files.Store:
-                time.sleep(job.delay)
-                assert job.running.wait(60)
-            with cls.changing:
-                if job and job.killed:
-                    raise Killed
-                return original(self, *args)
-
-        return mock.patch.object(owner, name, change)
+    @classmethod
+    def change_the_store(cls, store, *_):
+        if job := cls.live.get(store):
+            time.sleep(job.delay)
+            assert job.running.wait(60)
+        return cls.change(job)
 
     def kill(self):
         self.killed = True
@@ -183,7 +179,7 @@ class Schedule:
     def take_over(self):
         time.sleep(self.rng.choice([0, 0.002, 0.01]))
         self.job.running.clear()
-        self.job.manager._saver.wait(0.01)
+        seams.wait_for_the_local_save(self.job.manager, 0.01)
         self.paused.append(self.job)
         self.lose_the_host()
         self.host = next(self.hosts)
@@ -235,11 +231,9 @@ def run(root, seeds, length=8):
     """Raises if the model is contradicted. Returns how often each action was taken."""
     tally = collections.Counter()
     with contextlib.ExitStack() as stack:
-        for name in ("write", "rename", "delete"):
-            stack.enter_context(Job.hook(_files.Store, name, lambda store: store))
-        for name in ("write", "commit", "free"):
-            stack.enter_context(Job.hook(_slot.Slot, name, lambda slot: slot.stem.parent.parent))
-        stack.enter_context(mock.patch.object(_upload, "_PAUSES", (0, 0)))
+        kinds = ("write", "rename", "delete")
+        stack.enter_context(seams.around_store_changes(Job.change_the_store, kinds))
+        stack.enter_context(seams.around_slot_changes(lambda host: Job.change(Job.live.get(host))))
         logging.disable()
         stack.callback(logging.disable, logging.NOTSET)
         for seed in seeds:

@@ -16,8 +16,8 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import CheckpointError
-from muster.checkpointing._base import _records
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import logs
 
 FIXTURES = pathlib.Path(__file__).with_name("fixtures")
@@ -36,11 +36,11 @@ def write_fixture(root):
     for steps in ([1, 2, 3, 5], [4]):
         with s.crashing(root, every=2 if len(steps) > 1 else 1000) as manager:
             if len(steps) == 1:
-                manager.restore(fixture_state(0, _records.FORMAT), step=3)
+                manager.restore(fixture_state(0, seams.FORMAT), step=3)
             for step in steps:
                 manager.save(
                     step,
-                    fixture_state(step, _records.FORMAT),
+                    fixture_state(step, seams.FORMAT),
                     metrics={"loss": 1 / step},
                     process_state=s.position(step),
                     custom_metadata=[step],
@@ -49,7 +49,7 @@ def write_fixture(root):
 
 @pytest.mark.compat
 @testing.multiprocess(processes=2)
-@pytest.mark.parametrize("version", range(1, _records.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, seams.FORMAT + 1))
 def test_every_released_format_opens_whole(tmp_path, version):
     root = tmp_path / "copy"
     s.once(shutil.copytree, FIXTURES / f"format-{version}", root)
@@ -79,7 +79,7 @@ def write_parity_fixture(root):
 
 
 @testing.multiprocess(processes=3)
-@pytest.mark.parametrize("version", range(2, _records.FORMAT + 1))
+@pytest.mark.parametrize("version", range(2, seams.FORMAT + 1))
 @pytest.mark.parametrize("lost", range(3))
 def test_every_released_format_of_parity_rebuilds_a_host(tmp_path, version, lost):
     root = tmp_path / "copy"
@@ -95,7 +95,7 @@ def test_every_released_format_of_parity_rebuilds_a_host(tmp_path, version, lost
 def rewrite(path, change):
     record = json.loads(path.read_bytes())["record"]
     change(record)
-    path.write_bytes(_records.encode_record(record))
+    path.write_bytes(seams.encode_record(record))
 
 
 def contents(root):
@@ -200,7 +200,7 @@ def test_no_damage_to_any_file_of_either_tier_yields_wrong_bytes(tmp_path):
 
 
 if __name__ == "__main__":
-    testing.run(write_fixture, fixture := FIXTURES / f"format-{_records.FORMAT}")
+    testing.run(write_fixture, fixture := FIXTURES / f"format-{seams.FORMAT}")
     parity = FIXTURES / f"{fixture.name}-parity"
     testing.run(write_parity_fixture, parity, processes=3, devices_per_process=12)
     for file in fixture.rglob("timeline.json"):  # It would name the writer's own directory.

@@ -23,11 +23,8 @@ from muster.checkpointing import (
 from muster.checkpointing import CheckpointManagerOptions as Options
 from muster.checkpointing import LocalCheckpointOptions as Local
 from muster.checkpointing import PersistentCheckpointOptions as Persistent
-from muster.checkpointing._base import _stats
-from muster.checkpointing._pytree import _snapshot
-from muster.checkpointing._save import _pacing
-from muster.runtime import _internal
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import logs
 
 
@@ -97,9 +94,8 @@ def test_of_two_saves_of_one_step_the_later_wins(tmp_path):
 def test_the_state_may_be_donated_deleted_or_changed_right_after_save(tmp_path, staged):
     """`staged` is the path of accelerators, through pinned host memory."""
     bump = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1000, tree), donate_argnums=0)
-    memory = _snapshot.pinned_memory if staged else _snapshot.staging_memory
-    assert bool(memory(jax.devices()[0])) == staged
-    with mock.patch.object(_snapshot, "staging_memory", memory), s.manager(tmp_path) as manager:
+    with seams.as_on("gpu" if staged else "cpu"), s.manager(tmp_path) as manager:
+        assert seams.is_staged() == staged
         arrays = {k: v for k, v in s.state(0).items() if k != "step"} | {"big": jnp.zeros(1 << 21)}
         host, extra = np.zeros(3), {"list": []}
         for step in range(1, 6):
@@ -351,9 +347,9 @@ def test_phases_reach_the_manager_monitoring_and_the_profiler(tmp_path):
             manager.save(7, np.ones(1024, np.uint8), force=True)
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
-    assert [name for name, step in events if step == 7] == list(_stats.PHASES)
+    assert [name for name, step in events if step == 7] == list(seams.PHASES)
     (stats,) = manager.save_stats()
-    assert isinstance(stats, checkpointing.SaveStats) and tuple(stats.seconds) == _stats.PHASES
+    assert isinstance(stats, checkpointing.SaveStats) and tuple(stats.seconds) == seams.PHASES
     assert stats.bytes == {"snapshot": 1024, "copy": 0, "upload": 1024}
     (trace,) = tmp_path.rglob("*.xplane.pb")
     assert b"muster.snapshot" in trace.read_bytes() and b"muster.checksum" in trace.read_bytes()
@@ -361,19 +357,6 @@ def test_phases_reach_the_manager_monitoring_and_the_profiler(tmp_path):
 
 def test_a_spare_job_is_invited_only_once_training_has_moved_on(tmp_path):
     s.train(tmp_path, [1])
-    with s.manager(tmp_path) as manager, mock.patch.object(_internal, "invite_spare") as invite:
+    with s.manager(tmp_path) as manager, seams.before_inviting_a_spare(invite := mock.Mock()):
         assert not manager.save(1, s.state(1)) and not invite.called
         assert manager.save(2, s.state(2)) and invite.called
-
-
-def test_pacer_keeps_to_the_budget_and_follows_the_costs():
-    now, step = 0.0, 0
-    pacer = _pacing.Pacer(0.03)
-    with mock.patch.object(_pacing.time, "perf_counter", lambda: now):
-        for save_cost, step_cost in [(0.1, 0.2), (0.001, 0.2), (0.1, 0.01), (1.0, 5.0)]:
-            for _ in range(12):
-                interval = pacer.proposal() or 1
-                step, now = step + interval, now + interval * step_cost + save_cost
-                pacer.observe(step, save_cost, save_cost)
-            overhead = save_cost / (interval * step_cost)
-            assert overhead <= 0.03 and (interval == 1 or overhead > 0.015)

@@ -25,8 +25,8 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import load
-from muster.checkpointing._base import FORMAT
 from tests.checkpointing import scenario as s
+from tests.checkpointing.seams import FORMAT
 from tests.checkpointing.test_format import FIXTURES
 
 pytestmark = pytest.mark.compat

@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-import sys
 import threading
 import tracemalloc
 
@@ -15,8 +14,8 @@ import pytest
 import safetensors.flax
 
 from muster import testing
-from muster.cli import _main
 from tests.checkpointing import scenario as s
+from tests.helpers import muster_here
 
 ODD = "[red]\x1b[2J:smile:"
 
@@ -49,14 +48,12 @@ def root(original, tmp_path):
 
 
 @pytest.fixture
-def muster(monkeypatch, capsys):
+def muster(capsys):
     def muster(*arguments, status=0):
         capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["muster", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            _main.main()
+        found = muster_here(*arguments)
         out, err = capsys.readouterr()
-        assert exit.value.code == status, out + err
+        assert found == status, out + err
         return json.loads(out) if "--json" in arguments else out + err
 
     return muster

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import io
 import os
 import re
 import runpy
@@ -12,11 +13,9 @@ import sys
 
 import numpy as np
 import pytest
-import typer.testing
 
 from muster import checkpointing
-from muster.cli import _main
-from tests.helpers import MUSTER, ONE_DEVICE, ROOT, until
+from tests.helpers import MUSTER, ONE_DEVICE, ROOT, muster_here, until
 
 SCRIPTS = {
     "tutorial": ["tutorial/plain.py", "tutorial/train.py", "tutorial/weights.py"],
@@ -41,9 +40,11 @@ def commands(page):
 
 def muster(arguments):
     expanded = [path for word in arguments for path in sorted(glob.glob(word)) or [word]]
-    result = typer.testing.CliRunner().invoke(_main.app, expanded, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.output
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        status = muster_here(*expanded)
+    assert status == 0, output.getvalue()
+    return output.getvalue()
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from muster.runtime import _compilation
+from tests.checkpointing import seams
 from tests.helpers import run_to_the_end, write_script
 
 pytestmark = pytest.mark.compat
@@ -42,7 +42,7 @@ def test_several_processes_take_the_launchers_cache_on_accelerators(tmp_path, ba
         jax.jit(lambda x: x + 1)(1)
         """,
     )
-    variables = _compilation.cache_variables(tmp_path / "offered", 2)
+    variables = seams.cache_variables(tmp_path / "offered", 2)
     if own:
         variables["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / own)
     statuses, outputs = run_to_the_end(script, 2, back_end, **variables)

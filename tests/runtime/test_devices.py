@@ -5,21 +5,20 @@ import jax
 import pytest
 
 from muster import runtime, testing
-from muster.runtime import _devices
+from tests.checkpointing import seams
 
 pytestmark = pytest.mark.compat
 
 
 def test_it_returns_once_every_device_has_computed_and_retries_those_that_fail():
-    calls, compute = [], _devices._compute
+    calls = []
 
     def flaky(device):
         calls.append(device.id)
         if calls.count(2) < 3 and device.id == 2:
             raise RuntimeError("not yet")
-        compute(device)
 
-    with mock.patch.object(_devices, "_compute", flaky):
+    with seams.before_probing(flaky):
         assert runtime.wait_for_slices(1, poll_interval=0.01, timeout=60) == {0}
     assert sorted(calls) == [0, 1, 2, 2, 2, 3]
     assert runtime.wait_for_devices_ready() is None
@@ -44,12 +43,10 @@ def test_bad_arguments():
 @testing.multiprocess(processes=2, devices_per_process=2)
 def test_all_processes_get_the_same_answer_even_if_a_probe_hangs():
     runtime.wait_for_devices_ready(timeout=60)
-    stuck, over, compute = jax.devices()[3], threading.Event(), _devices._compute
+    stuck, over = jax.devices()[3], threading.Event()
     with (
-        mock.patch.object(
-            _devices, "_compute", lambda d: over.wait(60) if d == stuck else compute(d)
-        ),
-        mock.patch.object(_devices, "slice_of", lambda device: device.process_index),
+        seams.before_probing(lambda device: device == stuck and over.wait(60)),
+        seams.a_slice_for_each_process(),
     ):
         assert runtime.wait_for_slices(1, timeout=60) == {0}
         with pytest.raises(TimeoutError, match=rf"Not ready: {stuck} \(process 1\)\.$"):

@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from tests.helpers import unsupervised, until, write_script
+from tests.helpers import WITH_TESTS, unsupervised, until, write_script
 
 PRELUDE = """
 import atexit, ctypes, os, signal, sys, threading, time
@@ -25,7 +25,7 @@ multihost_utils.process_allgather(0)
 
 def start(tmp_path, body, processes, **environment):
     script = write_script(tmp_path, PRELUDE + textwrap.dedent(body))
-    return unsupervised(script, processes, **environment)
+    return unsupervised(script, processes, **WITH_TESTS, **environment)
 
 
 @pytest.mark.compat
@@ -78,13 +78,9 @@ def test_a_process_that_is_slow_to_finalise_still_exits_with_status_1(tmp_path):
 # In each of these jobs, the processes do nothing but wait for 8 s or more.
 IDLE = {
     "rescue": """
-        from muster.checkpointing._base import Store
+        from tests.checkpointing import seams
 
-        def slowly(store, old, new, rename=Store.rename):
-            time.sleep(8 * (new == "0"))
-            rename(store, old, new)
-
-        Store.rename = slowly
+        seams.before_publishing(lambda step: time.sleep(8 * (step == 0))).start()
         manager = checkpointing.CheckpointManager(f"{__file__}.{me}", f"{__file__}.store")
         for step in range(1000 if me else 2):
             manager.save(step, {"x": 0})

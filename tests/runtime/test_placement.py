@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from muster import runtime
-from muster.runtime import _jax
 
 pytestmark = pytest.mark.compat
+NEW_PMAP = getattr(jax.config, "jax_pmap_shmap_merge", None)  # None where there is no choice.
 
 
 def test_pmap_moves_nothing():
@@ -21,13 +21,11 @@ def test_pmap_moves_nothing():
     assert {
         shard.device: int(np.ravel(shard.data)[0]) for shard in stacked["w"].addressable_shards
     } == {device: i for i, device in enumerate(devices)}
-    if _jax.option("jax_pmap_shmap_merge") is not False:
+    if NEW_PMAP is not False:
         assert stacked["w"].sharding == doubled["w"].sharding
 
 
-@pytest.mark.skipif(
-    _jax.option("jax_pmap_shmap_merge") is None, reason="this JAX has only the new pmap"
-)
+@pytest.mark.skipif(NEW_PMAP is None, reason="this JAX has only the new pmap")
 def test_the_old_pmap_gets_its_own_sharding():
     before = jax.config.jax_pmap_shmap_merge
     jax.config.update("jax_pmap_shmap_merge", False)

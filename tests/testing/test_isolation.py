@@ -6,7 +6,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 from muster import barrier, testing
-from muster.barrier import _naming
+from tests.checkpointing import seams
 from tests.helpers import command, run_to_the_end, write_script
 
 SUITE = """
@@ -78,7 +78,7 @@ def test_each_case_parameter_set_and_rerun_has_a_scope_that_covers_set_up_and_te
     @testing.isolated_barriers
     class Cases(parameterized.TestCase):
         def setUp(self):
-            seen.append([_naming.current_scope.get()])
+            seen.append([seams.barrier_scope()])
             self.addCleanup(self.tearDown)
 
         @parameterized.parameters(object(), object())
@@ -86,7 +86,7 @@ def test_each_case_parameter_set_and_rerun_has_a_scope_that_covers_set_up_and_te
             self.tearDown()
 
         def tearDown(self):
-            seen[-1].append(_naming.current_scope.get())
+            seen[-1].append(seams.barrier_scope())
 
     for _ in range(2):
         assert (
@@ -96,7 +96,7 @@ def test_each_case_parameter_set_and_rerun_has_a_scope_that_covers_set_up_and_te
         )
     assert [(len(scopes), len(set(scopes))) for scopes in seen] == [(4, 1)] * 4
     assert len({scopes[0] for scopes in seen}) == 4
-    assert "0x" not in str(seen) and _naming.current_scope.get() == ()
+    assert "0x" not in str(seen) and seams.barrier_scope() == ()
 
 
 @testing.isolated_barriers
@@ -129,7 +129,7 @@ class SubTests(unittest.TestCase):
 class AsyncCase(unittest.IsolatedAsyncioTestCase):
     async def test_coroutines_are_isolated(self):
         await barrier.wait_async()
-        self.assertIn("test_coroutines_are_isolated", _naming.current_scope.get()[0])
+        self.assertIn("test_coroutines_are_isolated", seams.barrier_scope()[0])
 
 
 @testing.multiprocess(processes=2)

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import pathlib
@@ -11,7 +12,7 @@ import pytest
 from jax.experimental import multihost_utils
 
 from muster import checkpointing, testing
-from muster.testing import _processes
+from tests.checkpointing import seams
 from tests.helpers import gone, until
 
 
@@ -72,13 +73,14 @@ def misbehave(how, directory):
         ("pass", None),
     ],
 )
-def test_a_failure_is_reported_and_no_child_outlives_the_call(tmp_path, monkeypatch, how, message):
-    monkeypatch.setattr(_processes, "_kept", [])
-    if message:
-        with pytest.raises(testing.ProcessFailure, match=message):
-            testing.run(misbehave, how, tmp_path, timeout=15 if how == "hang" else 300)
-    else:
-        testing.run(misbehave, how, tmp_path)
+def test_a_failure_is_reported_and_no_child_outlives_the_call(tmp_path, how, message):
+    failure = (
+        pytest.raises(testing.ProcessFailure, match=message)
+        if message
+        else contextlib.nullcontext()
+    )
+    with seams.without_shared_launches(), failure:
+        testing.run(misbehave, how, tmp_path, timeout=15 if how == "hang" else 300)
     pids = [int(pid) for path in tmp_path.iterdir() for pid in path.name.split()]
     assert len(pids) == 4
     until(lambda: all(map(gone, pids)), timeout=10)

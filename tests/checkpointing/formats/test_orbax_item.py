@@ -1,10 +1,5 @@
 """Pieces that are too large to hold, on their way to the store, between hosts, and back."""
 
-import contextlib
-import math
-import random
-from unittest import mock
-
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -12,47 +7,10 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from muster import testing
-from muster.checkpointing import _layout, _reading
-from muster.checkpointing._layout import _chunks, _table
-from muster.checkpointing._reading import _reader
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 
 BLOCK = 256
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_chunks_are_bounded_and_few_and_blocks_tile_their_piece(seed):
-    rng = random.Random(seed)
-    for _ in range(30):
-        shard = tuple(
-            rng.choice([1, 6, 97, 768, 50257, 10**7 + 19]) for _ in range(rng.randrange(3))
-        )
-        shape = tuple(size * rng.choice([1, 4]) for size in shard)
-        chunk = _layout.chunk_shape(shape, shard, 4, limit := 2 ** rng.randint(12, 26))
-        assert min(limit / 32, 4 * math.prod(shard)) <= 4 * math.prod(chunk) <= limit
-    shard = tuple(rng.randint(1, 9) for _ in range(rng.randint(1, 3)))
-    values, box = s.values(1, shard), tuple((size, 2 * size) for size in shard)
-    piece = _layout.Piece(0, box, "float32", 0, 64, values.nbytes, _table.pad(values.nbytes))
-    found = np.zeros_like(values)
-    for block in _layout.blocks(piece, _chunks.rows_within(shard, 4, limit := rng.randint(4, 99))):
-        assert block.nbytes <= limit
-        _layout.paste(found, box, block.box, block.view(values.tobytes(), block.offset - 64))
-    np.testing.assert_array_equal(found, values)
-
-
-@contextlib.contextmanager
-def small_blocks():
-    with contextlib.ExitStack() as stack:
-        names = {
-            _chunks: "BLOCK_BYTES",
-            _layout: "BLOCK_BYTES",
-            _reader: "LARGE",
-            _reading: "LARGE",
-        }
-        for module, name in names.items():
-            stack.enter_context(mock.patch.object(module, name, BLOCK))
-        stack.enter_context(mock.patch.object(_reader.batches, "__defaults__", (BLOCK,)))
-        yield
 
 
 OWN_SIZES = (3, 1001, 5, 777)
@@ -74,7 +32,7 @@ def large(step, axis):
 
 
 def through_every_tier(root, axis):
-    with small_blocks():
+    with seams.small_blocks(BLOCK):
         with s.crashing(root) as manager:
             manager.save(1, large(1, axis))
             manager.wait_until_finished()

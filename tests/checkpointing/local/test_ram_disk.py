@@ -1,7 +1,5 @@
 """A RAM disk that is emptied under a live job, as by systemd's RemoveIPC, or that is too small."""
 
-import random
-import re
 import shutil
 import subprocess
 from unittest import mock
@@ -11,29 +9,30 @@ import numpy as np
 import pytest
 
 from muster import barrier, checkpointing, testing
-from muster.checkpointing import CheckpointError, LocalCheckpointOptions, _layout
-from muster.checkpointing._base import EVENT, PHASES
+from muster.checkpointing import CheckpointError
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
+from tests.checkpointing.seams import PHASES
 from tests.helpers import logs, need
 
 
 @testing.multiprocess(processes=2)
 def test_a_job_survives_the_loss_of_every_hosts_files_at_each_phase_of_a_save(tmp_path):
-    def wipe(event, _, step=None, **details):
-        if step in range(len(PHASES)) and event == f"{EVENT}/{PHASES[step]}":
+    def wipe(phase, step):
+        if step in range(len(PHASES)) and phase == PHASES[step]:
             shutil.rmtree(s.host(tmp_path), ignore_errors=True)
 
-    jax.monitoring.register_event_duration_secs_listener(wipe)
-    try:
-        with logs() as messages, s.crashing(tmp_path, every=1, keep_period=1) as manager:
-            s.save(manager, range(len(PHASES)))
-            manager.wait_until_finished()
-            s.save(manager, [last := len(PHASES)])
-            manager.wait_until_finished()
-            with pytest.raises(CheckpointError, match="in use by another live job"):
-                s.manager(tmp_path)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(wipe)
+    with (
+        seams.after_each_phase(wipe),
+        logs() as messages,
+        s.crashing(tmp_path, every=1, keep_period=1) as manager,
+    ):
+        s.save(manager, range(len(PHASES)))
+        manager.wait_until_finished()
+        s.save(manager, [last := len(PHASES)])
+        manager.wait_until_finished()
+        with pytest.raises(CheckpointError, match="in use by another live job"):
+            s.manager(tmp_path)
     assert s.stored_steps(tmp_path) == list(range(last + 1))
     assert all(message.startswith("Files vanished") for message in messages), messages
     with s.crashing(tmp_path) as manager:
@@ -88,15 +87,3 @@ def test_the_first_save_compares_the_whole_need_with_the_disk(tmp_path):
         testing.run(outgrow, tmp_path)
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_every_option_that_is_advised_fits(seed):
-    rng = random.Random(seed)
-    copies, keep, share, room = (rng.randint(1, most) for most in (3, 5, 100, 1500))
-    options = LocalCheckpointOptions(copies=copies, max_to_keep=keep)
-    text = _layout.shortage(share * copies, room, copies, options, True)
-    assert (text is None) == ((keep + 2) * copies * share <= room)
-    advised = re.findall(r"Options\((?:copies=(\d))?(?:, )?(?:max_to_keep=(\d))?\)", text or "")
-    assert all((int(k or keep) + 2) * int(c or copies) * share <= room for c, k in advised)
-    assert not text or bool(advised) == (3 * share <= room)

@@ -3,8 +3,6 @@
 import json
 import random
 import shutil
-import sys
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +14,14 @@ import safetensors.numpy
 
 from muster import barrier, testing
 from muster.checkpointing import CheckpointError, load, orbax_compat, orbax_v0, orbax_v1
-from muster.checkpointing._base import FORMAT
-from muster.checkpointing._offline import _export
-from muster.cli import _main
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
+from tests.checkpointing.seams import FORMAT
 from tests.checkpointing.test_format import FIXTURES, rewrite
 from tests.checkpointing.test_values import any_extras, any_state, observed
+from tests.helpers import muster_here as muster
 
 pytestmark = pytest.mark.compat
-
-
-def muster(*arguments):
-    """Returns the exit status."""
-    words = ["muster", *map(str, arguments)]
-    with mock.patch.object(sys, "argv", words), pytest.raises(SystemExit) as exit:
-        _main.main()
-    return exit.value.code
 
 
 def export(*directories, to):
@@ -75,7 +65,7 @@ def test_any_value_comes_back_from_both_kinds_of_export(tmp_path):
 def test_no_safetensors_file_is_written_that_its_library_could_not_read(tmp_path, capsys):
     file = tmp_path / "out.safetensors"
     assert export(saved(tmp_path / "a", {"__metadata__": np.ones(2)}), to=file) == 2
-    with mock.patch.object(_export, "_LARGEST_HEADER", 1000):
+    with seams.small_safetensors_header(1000):
         assert export(saved(tmp_path / "b", {"text": "x" * 1000}), to=file) == 2
     said = capsys.readouterr().err
     assert "the name is taken" in said and "need a header" in said and not file.exists()

@@ -1,5 +1,6 @@
 """An evaluator beside the trainer."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -11,10 +12,9 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import follow
-from muster.checkpointing._base import Store
-from muster.checkpointing._store import Claim, Notes
 from tests.checkpointing import scenario as s
-from tests.helpers import command, logs, until, write_script
+from tests.checkpointing import seams
+from tests.helpers import WITH_TESTS, command, logs, until, write_script
 
 KEEP_ONE = {"every": 1, "max_to_keep": 1, "asynchronous": False}
 
@@ -24,7 +24,7 @@ def steps_of(reader, count):
 
 
 def spared_until_the_next_is_asked_for(root, url):
-    store = Store(url.rstrip("/"), 60)
+    store = seams.open_store(url)
 
     def stored():
         return sorted(int(name) for name in store.directories() if name.isdigit())
@@ -40,7 +40,7 @@ def spared_until_the_next_is_asked_for(root, url):
         assert stored() == [2, 3, 4]
         assert steps_of(reader, 2) == [3, 4]
     assert stored() == [4] and list(reader) == []
-    assert not Notes(store).all(Claim)
+    assert not seams.claims_in(url)
 
 
 def test_retention_spares_a_step_until_the_reader_asks_for_the_next(tmp_path):
@@ -57,15 +57,18 @@ def test_a_reader_that_has_died_spares_nothing_and_a_slow_one_keeps_its_claim(tm
         """
         import sys, time
         from muster import checkpointing
-        checkpointing._offline._following.LEASE = 3
-        for restored in checkpointing.follow(sys.argv[1]):
-            print(restored.step, flush=True)
-            time.sleep(600)
+        from tests.checkpointing import seams
+
+        with seams.short_claims(3):
+            for restored in checkpointing.follow(sys.argv[1]):
+                print(restored.step, flush=True)
+                time.sleep(600)
         """,
     )
     with s.manager(tmp_path, **KEEP_ONE) as manager:
         s.save(manager, [1])
-        with subprocess.Popen([sys.executable, script, tmp_path / "store"], stdout=-1) as reader:
+        arguments = [sys.executable, script, tmp_path / "store"]
+        with subprocess.Popen(arguments, stdout=-1, env=os.environ | WITH_TESTS) as reader:
             try:
                 assert reader.stdout.readline() == b"1\n"
                 time.sleep(3.5)

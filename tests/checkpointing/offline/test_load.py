@@ -7,7 +7,6 @@
 import contextlib
 import shutil
 import sys
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +19,8 @@ from etils import epath
 
 from muster import testing
 from muster.checkpointing import CheckpointError, load
-from muster.checkpointing._base import _files
-from muster.checkpointing._formats import _stored_step
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.checkpointing.formats.test_orbax import rich_state
 from tests.checkpointing.test_format import FIXTURES, contents, fixture_state
 from tests.helpers import MUSTER, command
@@ -122,19 +120,9 @@ def test_abandoned_steps_are_not_the_newest(tmp_path):
 
 
 def test_a_step_that_a_live_job_deletes_under_the_reader_gives_way_to_the_next(tmp_path):
-    read = _stored_step.StoredStep.read
     with s.manager(tmp_path, every=1, max_to_keep=1, asynchronous=False) as manager:
         s.save(manager, [1])
-
-        def after_the_next_save(*arguments):
-            manager.save(2, s.state(2))
-            return read(*arguments)
-
-        with (
-            mock.patch.object(_stored_step.StoredStep, "read", after_the_next_save),
-            mock.patch("os.sched_getaffinity", lambda _: [0]),
-            mock.patch("muster.checkpointing._base.in_parallel", lambda f, x, *_: [*map(f, x)]),
-        ):
+        with seams.before_reading_a_stored_step(lambda: manager.save(2, s.state(2))):
             s.assert_same(load(tmp_path / "store").state, plain(2))
 
 
@@ -261,7 +249,7 @@ def load_alone_and_together(root):
         load(root / "store", s.state(0) | {"rows": 0} if me else s.state(0), partial=True)
     with pytest.raises(ValueError, match="saved shardings span processes"):
         load(root / "store", {"rows": jax.ShapeDtypeStruct((24, 5), np.float32)}, partial=True)
-    failing = mock.patch.object(_files.Store, "_kvstore", side_effect=OSError("unplugged"))
+    failing = seams.before_connecting_to_the_store(seams.raises(OSError("unplugged")))
     with (
         failing if me else contextlib.nullcontext(),
         pytest.raises(CheckpointError, match="unplugged"),

@@ -1,15 +1,21 @@
-"""Hosts with several networks, and a coordinator behind a forwarded port."""
+"""Strangers, hosts with several networks, and a coordinator behind a forwarded port."""
 
 import concurrent.futures
 import contextlib
+import os
+import socket
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
-from muster import checkpointing
+from muster import barrier, checkpointing, testing
 from tests import hosts
-from tests.helpers import command, write_script
+from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
+from tests.helpers import ONE_DEVICE, ROOT, command, write_script
 
 SCRIPT = """
     import os, sys, time
@@ -92,3 +98,61 @@ def test_an_interface_that_the_host_lacks_is_refused_with_those_that_it_has(tmp_
         text = r"has no address there. It has .*lo \(127.0.0.1\)"
         with pytest.raises(checkpointing.CheckpointError, match=text):
             open_on(interface)
+
+
+@testing.multiprocess(processes=2)
+def test_a_job_serves_by_id_only_and_ignores_strangers(tmp_path):
+    with s.manager(tmp_path) as manager:
+        s.save(manager, [1])
+        manager.wait_until_finished()
+        client, address = seams.client_of(manager, 1 - jax.process_index())
+        save = seams.id_of_the_first_save(manager)
+        assert address[0] == "127.0.0.1"
+        with pytest.raises(seams.Damage):
+            client.fetch({"ask": "describe", "save": "../../etc/passwd", "bundle": 0}, dict)
+        for span in ([-64, 8], [2**40, 8]):
+            with pytest.raises(seams.Unreachable, match="outside the bundle"):
+                request = {"ask": "read", "save": save, "bundle": 0, "spans": [span]}
+                client.stream(request, [memoryview(bytearray(8))])
+        barrier.wait()
+        with (
+            socket.create_connection(address, 5),
+            socket.create_connection(address, 5) as noisy,
+        ):
+            noisy.sendall(np.random.default_rng(0).bytes(1000))
+            s.save(manager, [2, 3])
+            s.check(manager, 3)
+
+
+def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, remote):
+    script = write_script(
+        tmp_path,
+        """
+        import pathlib, sys, jax
+        from muster import runtime, testing
+        from tests.checkpointing import scenario as s, seams
+
+        me, root = int(sys.argv[1]), pathlib.Path(__file__).parent
+        jax.config.update("jax_cpu_collectives_implementation", None)  # Muster uses none.
+        # As on Debian, where a host's own name is a loopback address.
+        address = "10.77.0.1:4000" if me else "127.0.0.1:4000"
+        runtime.initialize(address, 2, me, coordinator_bind_address="0.0.0.0:4000")
+        s.train(root, [1, 2])
+        s.once(testing.wipe_host, s.host(root, 1))
+        with s.manager(root) as manager:
+            assert (s.check(manager, 2).sources["local"] == 0) == (me == 1)
+            print(*(seams.address_of(manager, p).ip for p in range(2)))
+        """,
+    )
+    environment = {**os.environ, **ONE_DEVICE, "PYTHONPATH": str(ROOT)}
+    with contextlib.ExitStack() as stack:
+        children = []
+        for i, name in enumerate(hosts.NAMES):
+            command = [*hosts.on(remote, name), sys.executable, script, str(i)]
+            children.append(
+                subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+            )
+            stack.callback(children[-1].kill)
+        outputs = [child.communicate(timeout=90)[0] for child in children]
+    assert [child.returncode for child in children] == [0, 0]
+    assert outputs == ["10.77.0.1 10.77.0.2\n"] * 2

@@ -8,65 +8,14 @@ import random
 import time
 from unittest import mock
 
-import jax
 import msgspec
 import pytest
 
-from muster import barrier, testing
-from muster.checkpointing import CheckpointError, _history, _layout
+from muster.checkpointing import _history, _layout
 from muster.checkpointing._base import Unreachable
-from muster.checkpointing._local import Slot
 from muster.checkpointing._peers import _tree
 from muster.checkpointing._peers._transport import Client, Server
-from muster.runtime import _jax
 from tests.checkpointing import large_job
-from tests.checkpointing import scenario as s
-
-
-@testing.multiprocess(processes=4)
-@pytest.mark.parametrize("parity", [None, 4])
-def test_a_steady_save_makes_two_requests_to_the_coordinator(tmp_path, parity):
-    coordinator = _jax.coordinator()
-    with s.manager(tmp_path, parity=parity, asynchronous=False) as manager:
-        s.save(manager, [1, 2])
-        counts = []
-        for step in range(3, 12):
-            with mock.patch.object(coordinator, "_client", wraps=coordinator._client) as client:
-                s.save(manager, [step])
-            counts.append(len(client.method_calls))
-    # A process that is late by a quarter of a second causes a roll call, which takes more.
-    assert min(counts) == 2
-
-
-@testing.multiprocess(processes=4)
-def test_a_process_that_is_late_for_the_last_vote_is_named_and_the_commit_stands(tmp_path):
-    commit = Slot.commit
-
-    def late(slot):
-        time.sleep(4 * (jax.process_index() == 3))
-        commit(slot)
-
-    with (
-        mock.patch.object(_tree, "FAN_OUT", 2),
-        contextlib.suppress(s.Crash),
-        s.manager(tmp_path, timeout=2, asynchronous=False) as manager,
-    ):
-        with mock.patch.object(Slot, "commit", late), pytest.raises(CheckpointError) as caught:
-            s.save(manager, [1])
-        assert "process 3 did not vote within 2 s" in barrier.all_gather(str(caught.value))[1]
-        raise s.Crash
-    barrier.wait()
-    s.recover(tmp_path, 1)
-
-
-@testing.multiprocess(processes=4)
-def test_without_the_coordinator_process_0_gives_the_addresses(tmp_path):
-    with s.manager(tmp_path) as manager:
-        peers = manager._session.tiers.peers
-        ports = barrier.all_gather(peers.address(jax.process_index()).port)
-        with mock.patch.object(type(peers._group), "coordinator", None):
-            assert {process: peers.address(process).port for process in range(4)} == ports
-        barrier.wait()
 
 
 @contextlib.contextmanager

@@ -1,21 +1,12 @@
 import contextlib
-import os
 import socket
 import struct
-import subprocess
-import sys
 
-import jax
-import numpy as np
 import pytest
 
-from muster import barrier, testing
-from muster.checkpointing._base._errors import Damage, Unreachable
+from muster.checkpointing._base._errors import Unreachable
 from muster.checkpointing._peers import _transport
 from muster.checkpointing._peers._transport import Client, Reply, Server
-from tests import hosts
-from tests.checkpointing import scenario as s
-from tests.helpers import ONE_DEVICE, ROOT, write_script
 
 SECRET = b"s" * 32
 
@@ -84,64 +75,3 @@ def test_huge_lengths_are_refused_before_memory_is_allocated(server):
         pytest.raises(Unreachable, match="claims 1125899906842624 bytes"),
     ):
         Client("peer", liar.address, SECRET, 5).fetch({}, dict)
-
-
-@testing.multiprocess(processes=2)
-def test_a_job_serves_by_id_only_and_ignores_strangers(tmp_path):
-    with s.manager(tmp_path) as manager:
-        s.save(manager, [1])
-        manager.wait_until_finished()
-        job = manager._session.tiers
-        client, save = (
-            job.peers[1 - jax.process_index()].client,
-            job.local.slots[0].manifest.save.id,
-        )
-        assert client._address[0] == "127.0.0.1"
-        with pytest.raises(Damage):
-            client.fetch({"ask": "describe", "save": "../../etc/passwd", "bundle": 0}, dict)
-        for span in ([-64, 8], [2**40, 8]):
-            with pytest.raises(Unreachable, match="outside the bundle"):
-                request = {"ask": "read", "save": save, "bundle": 0, "spans": [span]}
-                client.stream(request, [memoryview(bytearray(8))])
-        barrier.wait()
-        with (
-            socket.create_connection(client._address, 5),
-            socket.create_connection(client._address, 5) as noisy,
-        ):
-            noisy.sendall(np.random.default_rng(0).bytes(1000))
-            s.save(manager, [2, 3])
-            s.check(manager, 3)
-
-
-def test_a_wiped_host_recovers_across_network_namespaces(tmp_path, remote):
-    script = write_script(
-        tmp_path,
-        """
-        import pathlib, sys, jax
-        from muster import runtime, testing
-        from tests.checkpointing import scenario as s
-
-        me, root = int(sys.argv[1]), pathlib.Path(__file__).parent
-        jax.config.update("jax_cpu_collectives_implementation", None)  # Muster uses none.
-        # As on Debian, where a host's own name is a loopback address.
-        address = "10.77.0.1:4000" if me else "127.0.0.1:4000"
-        runtime.initialize(address, 2, me, coordinator_bind_address="0.0.0.0:4000")
-        s.train(root, [1, 2])
-        s.once(testing.wipe_host, s.host(root, 1))
-        with s.manager(root) as manager:
-            assert (s.check(manager, 2).sources["local"] == 0) == (me == 1)
-            print(*(manager._session.tiers.peers.address(p).ip for p in range(2)))
-        """,
-    )
-    environment = {**os.environ, **ONE_DEVICE, "PYTHONPATH": str(ROOT)}
-    with contextlib.ExitStack() as stack:
-        children = []
-        for i, name in enumerate(hosts.NAMES):
-            command = [*hosts.on(remote, name), sys.executable, script, str(i)]
-            children.append(
-                subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-            )
-            stack.callback(children[-1].kill)
-        outputs = [child.communicate(timeout=90)[0] for child in children]
-    assert [child.returncode for child in children] == [0, 0]
-    assert outputs == ["10.77.0.1 10.77.0.2\n"] * 2

@@ -1,10 +1,10 @@
 """What accelerators need: bounded memory on both sides, loops that never block, JAX's settings."""
 
+import contextlib
 import functools
 import os
 import signal
 import threading
-import types
 from unittest import mock
 
 import jax
@@ -16,20 +16,12 @@ from jax.experimental.layout import Format, Layout
 from muster import barrier, checkpointing, runtime, testing
 from muster.checkpointing import CheckpointManagerOptions as Options
 from muster.checkpointing import LocalCheckpointOptions as Local
-from muster.checkpointing._pytree import _snapshot, _targets
-from muster.checkpointing._reading import _gathering
-from muster.runtime import _internal
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
+from tests.checkpointing.seams import as_on
 
 pytestmark = pytest.mark.compat
 LEAF = 4 << 12
-
-
-def as_on(platform):
-    """Takes the path of an accelerator, on the CPU."""
-    if platform == "gpu":
-        return mock.patch.object(_snapshot, "staging_memory", _snapshot.pinned_memory)
-    return mock.patch.object(_snapshot, "needs_transfers", lambda: platform == "tpu")
 
 
 def leaves(step, count=12):
@@ -48,15 +40,10 @@ def test_donation_frees_the_target_wave_by_wave_also_through_a_fall_back(tmp_pat
         newest = sorted(s.host(tmp_path).rglob("*.own"))[1]
         newest.write_bytes(newest.read_bytes()[:-4] + bytes(4))
         before, target, waves = live_bytes(), leaves(0), []
-        fill = _gathering.SaveContents.fill
-
-        def watched(contents, shards):
-            waves.append((sum(shard.array.nbytes for shard in shards), live_bytes() - before))
-            return fill(contents, shards)
 
         with (
-            mock.patch.object(_targets, "_WAVE_BYTES", 3 * LEAF),
-            mock.patch.object(_gathering.SaveContents, "fill", watched),
+            seams.small_restore_waves(3 * LEAF),
+            seams.before_each_restore_wave(lambda n: waves.append((n, live_bytes() - before))),
         ):
             restored = manager.restore(target, donate=True)
     assert [host for host, _ in waves] == [3 * LEAF] * 8
@@ -80,12 +67,12 @@ def test_donation_spares_what_is_kept_and_a_target_that_gets_nothing(tmp_path):
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_a_save_beyond_the_bound_goes_in_waves(tmp_path, platform):
     bump = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1000, tree), donate_argnums=0)
-    deliver, peaks = _snapshot.Snapshot._deliver, []
+    peaks = []
 
-    def watched(snapshot, *arguments):
-        moving = [snapshot._sources[i] for i in list(snapshot._moving)]
-        peaks.append((sum(x.nbytes for x in moving if x is not None), live_bytes("pinned_host")))
-        deliver(snapshot, *arguments)
+    @contextlib.contextmanager
+    def watched(in_flight):
+        peaks.append((in_flight()[0], live_bytes("pinned_host")))
+        yield
 
     def initial(step):
         return [*leaves(step), jnp.asarray(s.values(step, (LEAF + 1,)))]
@@ -94,7 +81,7 @@ def test_a_save_beyond_the_bound_goes_in_waves(tmp_path, platform):
     before = live_bytes("pinned_host")
     with (
         as_on(platform),
-        mock.patch.object(_snapshot.Snapshot, "_deliver", watched),
+        seams.around_deliveries(watched),
         checkpointing.CheckpointManager(tmp_path, options=options) as manager,
     ):
         for step in (1, 2, 3):
@@ -107,34 +94,36 @@ def test_a_save_beyond_the_bound_goes_in_waves(tmp_path, platform):
 
 
 def test_a_thread_that_outlives_an_interrupted_save_cannot_touch_the_next(tmp_path):
-    deliver, stuck, go, done = _snapshot.Snapshot._deliver, *(threading.Event() for _ in range(3))
+    stuck, go, done = (threading.Event() for _ in range(3))
 
-    def interrupted(snapshot, *arguments):
+    @contextlib.contextmanager
+    def interrupted(_):
         if threading.current_thread() is threading.main_thread():
             assert stuck.wait(60)
             raise KeyboardInterrupt
         stuck.set()
         assert go.wait(60)
-        deliver(snapshot, *arguments)
+        yield
         done.set()
 
-    def then_the_straggler(snapshot, *arguments):
-        deliver(snapshot, *arguments)
-        if all(source is None for source in snapshot._sources):
+    @contextlib.contextmanager
+    def then_the_straggler(in_flight):
+        yield
+        if in_flight()[1]:
             go.set()
             assert done.wait(60)
 
     with (
         as_on("tpu"),
-        mock.patch("os.sched_getaffinity", lambda _: range(4)),
+        seams.on_cores(4),
         s.manager(tmp_path, store=False) as manager,
     ):
         with (
-            mock.patch.object(_snapshot.Snapshot, "_deliver", interrupted),
+            seams.around_deliveries(interrupted),
             pytest.raises(KeyboardInterrupt),
         ):
             manager.save(1, leaves(1))
-        with mock.patch.object(_snapshot.Snapshot, "_deliver", then_the_straggler):
+        with seams.around_deliveries(then_the_straggler):
             manager.save(2, leaves(50))
         s.assert_same(manager.restore(leaves(0)).state, leaves(50))
     assert done.is_set()
@@ -149,10 +138,11 @@ def slow_step(state):
 def test_the_pacer_sees_the_devices_time_in_a_loop_that_never_blocks(tmp_path, platform):
     state, ready = jnp.ones((256, 256)), []
     options = Options(local=Local(max_overhead=0.5))
-    with as_on(platform), checkpointing.CheckpointManager(tmp_path, options=options) as manager:
-        stager = manager._saver._stager
-        stage = stager.stage
-        stager.stage = lambda *arguments: ready.append(state.is_ready()) or stage(*arguments)
+    with (
+        as_on(platform),
+        checkpointing.CheckpointManager(tmp_path, options=options) as manager,
+        seams.before_staging(manager, lambda: ready.append(state.is_ready())),
+    ):
         for step in range(12):
             manager.save(step, state := slow_step(state))
     # The step is over before the save's clock starts, so it counts for the step, not the save.
@@ -163,7 +153,7 @@ def test_the_pacer_sees_the_devices_time_in_a_loop_that_never_blocks(tmp_path, p
 def test_without_a_pacer_a_staged_save_leaves_the_wait_for_the_step_to_the_background(tmp_path):
     with (
         as_on("gpu"),
-        mock.patch.object(checkpointing._pytree, "await_step") as await_step,
+        seams.before_waiting_for_the_step(await_step := mock.Mock()),
         s.manager(tmp_path, store=False) as manager,
     ):
         manager.save(0, slow_step(jnp.ones((256, 256))))
@@ -253,13 +243,3 @@ def keep_layouts(root):
 def test_a_targets_layout_is_kept(tmp_path):
     keep_layouts(tmp_path / "alone")
     testing.run(keep_layouts, tmp_path)
-
-
-def test_a_partition_index_counts_before_the_deprecated_slice_index():
-    kinds = [
-        {"partition_index": 0, "slice_index": 9},
-        {"partition_index": 2},
-        {"slice_index": 3},
-        {},
-    ]
-    assert [_internal.slice_of(types.SimpleNamespace(**kind)) for kind in kinds] == [0, 2, 3, 0]

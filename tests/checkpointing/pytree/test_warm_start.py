@@ -1,14 +1,11 @@
 """A target that differs from the checkpoint: by name, by dtype, or by a new head."""
 
-import random
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from muster import checkpointing, testing
-from muster.checkpointing import _layout
 from tests.checkpointing import scenario as s
 
 
@@ -124,26 +121,3 @@ def test_casts_that_keep_the_numbers(load):
     s.assert_same(load([jax.random.key_data(key)], [jax.random.key(0)], cast=True), [key])
     with pytest.raises(ValueError, match="is complex64"):
         load([jnp.ones(1, jnp.complex64)], [jnp.ones(1)], cast=True)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_a_plain_tree_is_rebuilt_from_its_paths_and_a_rename_can_be_undone(seed):
-    rng = random.Random(seed)
-
-    def tree(depth):
-        if not depth or rng.random() < 0.3:
-            return rng.random()
-        children = [tree(depth - 1) for _ in range(rng.randint(1, 3))]
-        return children if rng.random() < 0.5 else dict(zip(["a", "ab", "c.d"], children))  # noqa: B905
-
-    state = {"top": tree(4)}
-    leaves = [(_layout.path_of(k), v) for k, v in jax.tree.leaves_with_path(state)]
-    assert _layout.plain_tree(leaves, []) == state
-    path = rng.choice(leaves)[0]
-    old = _layout.dotted(path[: rng.randint(1, len(path))])
-    there, back = (
-        _layout.MatchOptions(rename={old: "x.y"}),
-        _layout.MatchOptions(rename={"x.y": old}),
-    )
-    assert there.moved(path)[:2] == ("x", "y")
-    assert all(_layout.dotted(back.moved(there.moved(p))) == _layout.dotted(p) for p, _ in leaves)

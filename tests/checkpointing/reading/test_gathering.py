@@ -1,11 +1,9 @@
-from unittest import mock
-
 import jax
 import numpy as np
 
 from muster import testing
-from muster.checkpointing._pytree import _snapshot
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 
 
 @testing.multiprocess(processes=2)
@@ -13,8 +11,8 @@ def test_many_cores_save_and_restore_the_same_bytes_also_past_damage(tmp_path):
     own = 100 * jax.process_index()
     state = [jax.device_put(s.values(own + leaf, (1 << 20,), np.int32)) for leaf in range(12)]
     with (
-        mock.patch("os.sched_getaffinity", lambda _: range(16)),
-        mock.patch.object(_snapshot, "staging_memory", _snapshot.pinned_memory),
+        seams.on_cores(16),
+        seams.as_on("gpu"),
         s.manager(tmp_path, store=False, asynchronous=False) as manager,
     ):
         manager.save(1, state)

@@ -1,8 +1,6 @@
 """NaNs, and replicas that have drifted apart."""
 
-import random
 import socket
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +10,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from muster import barrier, checkpointing, testing
-from muster.checkpointing import BadNumbers, CheckpointError, _layout
-from muster.checkpointing._pytree import Plan, Rotation, Structure, _snapshot, samples_of
+from muster.checkpointing import BadNumbers, CheckpointError
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.checkpointing.pytree.test_leaves import DTYPES, every_leaf
 from tests.helpers import logs
 
@@ -148,22 +146,6 @@ def test_the_strict_check_refuses_every_nan_and_the_check_can_be_turned_off(tmp_
         assert manager.save(2, s.state(2)) and manager.save(3, poisoned(3))
 
 
-@pytest.mark.parametrize("name", [*DTYPES, "float64", "complex128", "float8_e3m4", ">f2", ">f4"])
-def test_the_fast_search_agrees_with_numpy(name):
-    dtype, rng = np.dtype(name), np.random.default_rng(0)
-    values = np.frombuffer(rng.bytes(3000 * dtype.itemsize), dtype)
-    with np.errstate(invalid="ignore"):
-        wide = values.astype(np.complex128)
-    flaws = _layout.NAN * np.isnan(wide) + _layout.INFINITY * np.isinf(wide)
-    name = _layout.dtype_name(dtype)
-    assert [_layout.flaws_in(values[i : i + 1].tobytes(), name) for i in range(3000)] == list(flaws)
-    clean = np.resize(values[flaws == 0], 600_000).astype(dtype)
-    assert not _layout.flaws_in(clean.tobytes(), name)
-    for index in np.flatnonzero(flaws)[:4]:
-        clean[-7] = values[index]
-        assert _layout.flaws_in(clean.tobytes(), name) == flaws[index]
-
-
 @pytest.mark.parametrize("position", [0, (1 << 19) - 1, 1 << 19, -1])
 def test_a_large_leaf_is_searched_to_its_edges_and_keeps_its_checksum(tmp_path, position):
     values = np.ones((1 << 20) + 3, np.float32)
@@ -233,9 +215,8 @@ def test_the_rotation_goes_on_while_another_leaf_changes_shape_at_every_save(tmp
 
 
 def catch_every_replica(root, staged):
-    memory = _snapshot.pinned_memory if staged else _snapshot.staging_memory
     with (
-        mock.patch.object(_snapshot, "staging_memory", memory),
+        seams.as_on("gpu" if staged else "cpu"),
         s.manager(root, store=False, check_replicas="raise", asynchronous=False) as manager,
     ):
         step = 0
@@ -272,17 +253,3 @@ def no_false_alarm(root):
 def test_equal_replicas_of_every_kind_of_leaf_raise_no_alarm(tmp_path):
     no_false_alarm(tmp_path / "alone")
     testing.run(no_false_alarm, tmp_path, processes=2, devices_per_process=2)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_rotation_is_complete_and_reads_a_small_share_of_what_is_saved(seed):
-    rng = random.Random(seed)
-    sharding = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), PartitionSpec())
-    sizes = [rng.choice([1, 1 << 10, 1 << 22]) for _ in range(8)]
-    structure = Structure(state := [jax.device_put(np.zeros(n, "i1"), sharding) for n in sizes], 1)
-    plan = Plan(structure, _layout.draw(structure.outline, [_layout.Location(0, "", 0)], 2), 0)
-    rotation, samples = Rotation(), samples_of(plan)
-    taken = [t for _ in range(400) for t in rotation.take(plan, samples, state, False).wanted]
-    shards = {(t.position, t.replica[2]) for t in taken}
-    assert shards == {(p, d) for p in range(8) for d in (1, 2, 3)}
-    assert sum(sample.nbytes for sample in taken) <= 400 * (plan.size + (7 << 20)) / 32

@@ -1,11 +1,11 @@
 """Faults while saves and restores are in flight."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import threading
 import time
-from unittest import mock
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ import pytest
 
 from muster import barrier, checkpointing, testing
 from muster.checkpointing import CheckpointError
-from muster.checkpointing._base import _files, _stats
-from muster.checkpointing._local import _slot
 from tests.checkpointing import scenario as s
 from tests.checkpointing import seams
 from tests.helpers import logs, need, run_to_the_end, until, write_script
@@ -23,16 +21,16 @@ on_two = testing.multiprocess(processes=2)
 
 
 def on(process, patch):
-    return patch if jax.process_index() == process else mock.MagicMock(__exit__=lambda *_: None)
+    return patch if jax.process_index() == process else contextlib.nullcontext()
 
 
 @on_two
 @pytest.mark.parametrize("asynchronous", [True, False])
-@pytest.mark.parametrize("where", ["DataFile.reserve", "Slot.write", "Slot.commit"])
+@pytest.mark.parametrize("where", ["reserve", "write", "commit"])
 def test_a_write_error_on_one_process_raises_on_all_and_spares_the_last_save(
     tmp_path, asynchronous, where
 ):
-    broken = mock.patch(f"{_slot.__name__}.{where}", side_effect=OSError("the disk is on fire"))
+    broken = seams.before_slot(where, seams.raises(OSError("the disk is on fire")))
     failure = pytest.raises(
         CheckpointError, match=r"step 2: process 1: OSError: the disk is on fire"
     )
@@ -58,7 +56,7 @@ def test_close_raises_a_failed_save_but_persists_the_one_before(tmp_path):
     manager = s.manager(tmp_path)
     s.save(manager, [1])
     manager.wait_until_finished()
-    with on(0, mock.patch.object(_slot.Slot, "write", side_effect=OSError("no"))):
+    with on(0, seams.before_slot("write", seams.raises(OSError("no")))):
         s.save(manager, [2])
         with pytest.raises(CheckpointError, match="step 2"):
             manager.close()
@@ -178,14 +176,8 @@ def test_restore_waits_for_a_late_process_as_long_as_for_the_store(tmp_path):
 def test_a_commit_stands_if_a_process_goes_missing_just_after_the_vote(tmp_path):
     with s.crashing(tmp_path, keep=1) as manager:
         s.save(manager, [1])
-    commit = _slot.Slot.commit
-
-    def commit_and_leave(slot):
-        commit(slot)
-        manager._session.votes.abandon(None)
-
     manager = s.manager(tmp_path, keep=1)
-    with on(1, mock.patch.object(_slot.Slot, "commit", commit_and_leave)):
+    with on(1, seams.after_slot_commit(lambda: seams.stop_voting(manager))):
         s.save(manager, [2])
         with pytest.raises(CheckpointError, match="step 2"):
             manager.close()
@@ -216,16 +208,15 @@ def test_exiting_without_close_never_hangs(tmp_path):
 
 @on_two
 def test_a_slow_store_holds_up_no_local_save_and_the_due_upload_moves(tmp_path):
-    gate, write = threading.Event(), _files.Store.write
+    gate = threading.Event()
 
-    def slow_write(*args):
+    def slow_write(_):
         assert gate.wait(60)
-        write(*args)
 
     with s.manager(tmp_path, every=2) as manager:
         s.save(manager, [1])
         manager.wait_until_finished()
-        with on(1, mock.patch.object(_files.Store, "write", slow_write)):
+        with on(1, seams.store_that(slow_write)):
             s.save(manager, range(2, 13))
             until(lambda: "prune" in manager.save_stats()[-1].seconds)
             assert len(list(s.host(tmp_path).rglob("*.own"))) == 4
@@ -241,12 +232,12 @@ def test_a_slow_store_holds_up_no_local_save_and_the_due_upload_moves(tmp_path):
 
 @on_two
 def test_a_failing_store_stops_no_local_save_and_is_retried(tmp_path):
-    broken = mock.patch.object(_files.Store, "write", side_effect=OSError("the bucket is gone"))
+    broken = seams.raises(OSError("the bucket is gone"))
     with logs() as messages, s.manager(tmp_path, every=2) as manager:
-        with on(0, broken):  # A new run's first save does not need the store either.
+        with on(0, seams.store_that(broken)):  # A new run's first save needs no store either.
             s.save(manager, [1])
             manager.wait_until_finished()
-        with on(1, broken):
+        with on(1, seams.store_that(broken)):
             s.save(manager, [2])
             with pytest.raises(CheckpointError, match=r"upload step 2: process 1.*bucket is gone"):
                 manager.wait_until_finished()
@@ -336,12 +327,12 @@ def resume_and_save(root, allowed, last):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_sigkill_at_every_phase_boundary_leaves_the_last_commit_whole(tmp_path, victim):
     allowed = [None]
-    for number, phase in enumerate(_stats.PHASES):
+    for number, phase in enumerate(seams.PHASES):
         last = 3 * (number + 1)
         with pytest.raises(testing.Killed):
             kill = testing.Kill(process=victim, step=last, after=phase)
             testing.run(resume_and_save, tmp_path, allowed, last, faults=[kill])
-        vote = _stats.PHASES.index("vote")
+        vote = seams.PHASES.index("vote")
         allowed = [last - 1] * (number <= vote) + [last] * (number >= vote)
         if phase == "device":  # The save before is still in flight, and it is the run's first.
             allowed.append(None)

@@ -13,6 +13,7 @@ import pytest
 from muster import barrier, checkpointing, testing
 from muster.checkpointing import CheckpointError
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.checkpointing.seams import is_down, store_that
 from tests.helpers import logs
 
@@ -123,7 +124,7 @@ def test_an_upload_that_a_crash_cut_short_is_made_up(tmp_path, why, restores):
         for force in {"forced": [True], "forced later": [False, True]}.get(why, [False]):
             manager.save(10, s.state(10), process_state=s.position(10), force=force)
         s.save(manager, range(11, 16))
-        manager._saver.wait()
+        seams.wait_for_the_local_save(manager)
         barrier.wait()
         threading.Timer(0.05, over.set).start()
         raise s.Crash

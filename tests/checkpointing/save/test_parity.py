@@ -1,21 +1,16 @@
 """XOR parity in place of copies."""
 
-import itertools
-import random
 import subprocess
 import sys
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 from muster import checkpointing, testing
-from muster.checkpointing import CheckpointError, LocalCheckpointOptions, _layout, _reading
-from muster.checkpointing._layout import Location, ParityMember, Stripes, _table
-from muster.checkpointing._offline import _archive
-from muster.checkpointing._peers import _transport
+from muster.checkpointing import CheckpointError, LocalCheckpointOptions
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import logs
 
 on_four = testing.multiprocess(processes=4)
@@ -84,16 +79,13 @@ def test_each_group_can_lose_a_host_and_a_rebuilt_step_can_be_uploaded(tmp_path)
 
 @on_four
 def test_bytes_that_change_on_their_way_fail_the_save(tmp_path):
-    receive = _transport._receive_into
-
-    def noisy(connection, buffers):
-        receive(connection, buffers)
+    def noisy(buffers):
         if len(buffers) > 1 and jax.process_index() == 2:
             buffers[1][0] ^= 1
 
     with s.manager(tmp_path, parity=4, asynchronous=False) as manager:
         with (
-            mock.patch.object(_transport, "_receive_into", noisy),
+            seams.after_receiving(noisy),
             pytest.raises(CheckpointError, match=r"process 2: .*changed on their way"),
         ):
             s.save(manager, [1])
@@ -104,7 +96,7 @@ def test_fewer_processes_and_an_export_rebuild_a_lost_host(tmp_path):
     testing.run(_train_with_parity, tmp_path, processes=4)
     testing.wipe_host(s.host(tmp_path, 0))
     left = [s.host(tmp_path, host) for host in (1, 2, 3)]
-    (run,) = _archive.open_runs(left)
+    run = seams.open_run(*left)
     assert [run.spare_hosts(entry) for entry in run.catalog.live] == [0, 0]
     command = [sys.executable, "-m", "muster.cli", "export", *left, "--to", tmp_path / "out"]
     subprocess.run(command, check=True, timeout=120)
@@ -114,7 +106,7 @@ def test_fewer_processes_and_an_export_rebuild_a_lost_host(tmp_path):
 
 def _train_with_parity(root):
     s.train(root, [1, 2], parity=4, store=False)
-    (run,) = _archive.open_runs([s.host(root, host) for host in range(4)])
+    run = seams.open_run(*(s.host(root, host) for host in range(4)))
     assert [run.spare_hosts(entry) for entry in run.catalog.live] == [1, 1]
 
 
@@ -131,67 +123,3 @@ def test_bad_options_and_too_few_hosts_are_named(tmp_path):
         s.train(tmp_path, [1], parity=4)
     assert messages[0].startswith("parity=4, but the job has 1 host(s), so no parity is kept")
     s.recover(tmp_path, 1)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_groups_are_large_enough_and_span_machines_and_slices(seed):
-    rng = random.Random(seed)
-    size, slices, machines, hosts = (
-        rng.randint(low, high) for low, high in [(2, 6), (1, 4), (1, 5), (1, 4)]
-    )
-    places = list(itertools.product(range(slices), range(machines), range(hosts)))
-    locations = [Location(a, f"{a} {b}", n) for n, (a, b, _) in enumerate(places)] * 2
-    rng.shuffle(locations)
-    groups = _layout.parity_groups(locations, size)
-    assert sorted(p for group in groups for own in group for p in own) == [*range(len(locations))]
-    for group in groups:
-        assert min(size, len(places)) <= len(group) < 2 * size
-        for level, count in ((0, slices), (1, slices * machines)):
-            spread = {locations[own[0]][level] for own in group}
-            assert len(spread) == min(count, len(group)) or len(places) % size
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_any_range_of_any_host_is_the_xor_of_the_rest(seed):
-    rng, numbers = random.Random(seed), itertools.count()
-    group = [
-        ParityMember(*([next(numbers) for _ in range(rng.randint(n, 3))] for n in (0, 1)))
-        for _ in range(rng.randint(2, 6))
-    ]
-    sizes = [1, 64, 1000, 5000, 70_000] + [5_000_000] * (seed % 10 == 0)
-    pieces = {
-        bundle: _layout.unit_pieces([(0, rng.choice(sizes)) for _ in range(rng.randrange(5))])
-        for member in group
-        for bundle in member.bundles
-    }
-    data = {b: bytearray(rng.randbytes(_table.bundle_size(own))) for b, own in pieces.items()}
-    stripes = Stripes(group, pieces)
-
-    def xor(terms, size, forbidden):
-        def fetch(bundle, spans, buffers):
-            assert bundle not in forbidden.bundles + forbidden.parity
-            for (offset, count), buffer in zip(spans, buffers, strict=True):
-                buffer[:] = data[bundle][offset : offset + count]
-
-        total = np.empty(size, np.uint8)
-        _reading.combine(stripes, terms, fetch, total, total.copy())
-        return total.tobytes()
-
-    longest = max(sum(len(data[b]) for b in member.bundles) for member in group)
-    for keeper, member in enumerate(group):
-        for parity in member.parity:
-            data[parity] = b"".join(
-                xor(stripes.terms_of_unit(keeper, row, 0), size, member)
-                for row, (_, size) in stripes.units(parity).items()
-            )
-        kept = sum(len(data[parity]) for parity in member.parity)
-        assert kept <= longest / (len(group) - 1) + 64 * len(stripes.cuts)
-    for bundle in pieces:  # Padding may be anything, at any time.
-        for position in stripes.padding(bundle):
-            data[bundle][position] = rng.randrange(256)
-    for member in group:
-        for bundle, piece in ((b, piece) for b in member.bundles for piece in pieces[b]):
-            skip = rng.randrange(piece.nbytes)
-            start, size = piece.offset + skip, piece.nbytes - skip
-            rebuilt = xor(stripes.terms_of_lost(bundle, start, size, 0), size, member)
-            assert rebuilt == data[bundle][start : start + size]

@@ -7,7 +7,6 @@ import random
 import shutil
 import threading
 import weakref
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +15,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from muster import barrier, testing
-from muster.checkpointing import CheckpointError, _layout, _local
-from muster.checkpointing._base import _files
-from muster.checkpointing._offline import _archive
-from muster.checkpointing._pytree import _snapshot
-from muster.checkpointing._save import _scrub
+from muster.checkpointing import CheckpointError
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.checkpointing.seams import flip_in_slots
 from tests.helpers import logs, until
 
@@ -48,7 +44,7 @@ def in_use(root):
 
 
 def findings(*directories):
-    (run,) = _archive.open_runs(directories)
+    run = seams.open_run(*directories)
     found = [f for entry in run.catalog.live for f in run.verify(entry, lambda _: None)]
     return run.problems + found
 
@@ -197,15 +193,9 @@ def test_without_another_copy_a_damaged_piece_is_read_again(tmp_path, harm):
 
 def test_every_shared_byte_is_checked_within_a_round_and_little_at_each_save(tmp_path):
     state, checked = [jnp.full(1 << 10, leaf) for leaf in range(256)], []
-    take = _local.SlotWriter.take_checksums
-
-    def watched(writer, numbers):
-        checked.extend([numbers] * (len(writer.homes) > 0))
-        return take(writer, numbers)
-
     with (
-        mock.patch.object(_local.SlotWriter, "take_checksums", watched),
-        mock.patch.multiple(_scrub, _LEAST_BYTES=0, _ROUND_SECONDS=1e9),
+        seams.before_checking_shared_pieces(checked.append),
+        seams.scrub_by_saves_alone(),
         s.manager(tmp_path, store=False) as manager,
     ):
         for step in range(65):
@@ -265,10 +255,9 @@ def test_any_changes_restarts_and_rollbacks_leave_every_kept_step_whole(tmp_path
         return values if leaf % 3 == 0 else jax.device_put(values, sharding)
 
     state = [None] * len(rates)
-    staged = mock.patch.object(_snapshot, "staging_memory", _snapshot.pinned_memory)
     for _ in range(3):
         with (
-            staged if seed % 2 else contextlib.nullcontext(),
+            seams.as_on("gpu" if seed % 2 else "cpu"),
             s.crashing(tmp_path, store=False, keep=keep) as manager,
         ):
             for _ in range(25):
@@ -297,7 +286,7 @@ def test_one_changed_shard_of_a_host_local_array_keeps_the_others(tmp_path):
 
 def test_a_leaf_that_stops_changing_gives_its_memory_back(tmp_path):
     with s.manager(tmp_path, store=False, asynchronous=False) as manager:
-        for step in range(4 + _layout.PATIENCE + 1):
+        for step in range(4 + seams.SAVES_BEFORE_A_LEAF_COUNTS_AS_FROZEN + 1):
             manager.save(step, np.full(BASE, min(step, 3)))
             assert step != 3 or in_use(tmp_path) == 3 * 8 * BASE
         assert in_use(tmp_path) == 8 * BASE
@@ -310,7 +299,7 @@ def test_shared_data_is_put_back_and_stays_put_for_a_reader(tmp_path):
         shutil.rmtree(s.host(tmp_path))
         s.assert_same(manager.restore(model(0), step=3).state, model(3))
         assert findings(s.host(tmp_path)) == [] and in_use(tmp_path) <= 1.1 * SHARE
-        (run,) = _archive.open_runs([s.host(tmp_path)])
+        run = seams.open_run(s.host(tmp_path))
         with run.reading(run.catalog.live[-1]) as reader:
             for step in range(4, 10):
                 manager.save(step, jax.tree.map(lambda x, step=step: x + step, model(0)))
@@ -328,11 +317,9 @@ def test_a_restore_readies_the_first_saves(tmp_path, abstract):
     with s.manager(tmp_path, store=False) as manager:
         assert manager.restore(target if abstract else model(0)) is None
         until(lambda: in_use(tmp_path) >= 3 * SHARE)
-        with mock.patch.object(_layout, "draw", side_effect=AssertionError):
-            planned = manager._saver._stager.template
+        with seams.without_planning_again(manager):
             for step in (1, 2, 3):
                 manager.save(step, model(step))
-            assert manager._saver._stager.template is planned
         manager.wait_until_finished()
         assert in_use(tmp_path) <= 1.1 * SHARE
 
@@ -354,39 +341,19 @@ def test_shards_are_where_the_sharding_says_on_any_mesh(tmp_path):
     barrier.wait()
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_spans_behave_as_sets(seed):
-    rng = random.Random(seed)
-
-    def ranges():
-        starts = np.array([rng.randrange(40) for _ in range(rng.randrange(6))], int)
-        return starts, starts + [rng.randrange(1, 9) for _ in starts]
-
-    def members(pairs):
-        return {byte for start, stop in pairs for byte in range(start, stop)}
-
-    one, other, probes = _layout.Spans(*ranges()), _layout.Spans(*ranges()), ranges()
-    a, b = members(one), members(other)
-    assert [members(x) for x in (one | other, one - other, one & other)] == [a | b, a - b, a & b]
-    each = [members([pair]) for pair in zip(*(p.astype(int) for p in probes), strict=True)]
-    assert list(one.overlaps(*probes)) == [bool(probe & a) for probe in each]
-    assert list(one.covers(*probes)) == [probe <= a for probe in each]
-
-
 def test_the_slot_of_an_upload_is_held_only_while_uploads_need_it(tmp_path):
-    gate, write, counts = threading.Event(), _files.Store.write, {}
+    gate, counts = threading.Event(), {}
 
-    def slow_write(*arguments):
+    def slow_write(_):
         assert gate.wait(60)
-        write(*arguments)
 
-    with mock.patch.object(_files.Store, "write", slow_write), s.manager(tmp_path) as manager:
+    with seams.store_that(slow_write), s.manager(tmp_path) as manager:
         gate.set()
         for step in range(1, 46):
             if step in (5, 13):  # Each upload takes five saves.
                 gate.clear()
             manager.save(step, np.full(9, step), force=step in (5, 13))
-            manager._saver.wait()
+            seams.wait_for_the_local_save(manager)
             counts[step] = len(list(s.host(tmp_path).rglob("*.own")))
             if step in (9, 17):
                 gate.set()

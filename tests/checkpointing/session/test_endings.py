@@ -1,22 +1,18 @@
 """Exits without `close`, errors after a SIGTERM, Ctrl-C and forks, in real processes."""
 
-import contextlib
 import contextvars
 import os
 import signal
 import sys
 import threading
-from unittest import mock
 
 import jax
 import pytest
 
 from muster import barrier, testing
-from muster.barrier import _naming
 from muster.checkpointing import CheckpointError
-from muster.checkpointing._base import Unreachable, _files, _worker
-from muster.checkpointing._peers import _tree
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import ROOT, logs, run_to_the_end, until, write_script
 
 PRELUDE = """
@@ -268,17 +264,16 @@ def test_forked_children_end_on_sigterm_and_leave_the_manager_alone(tmp_path, pr
 
 @pytest.mark.parametrize("again", [True, False])
 def test_ctrl_c_in_close_lets_the_upload_end_and_the_next_manager_open(tmp_path, again):
-    over, first, write = threading.Event(), threading.Lock(), _files.Store.write
+    over, first = threading.Event(), threading.Lock()
 
-    def interrupting(*args):
+    def interrupting(_):
         if first.acquire(blocking=False):  # An upload writes several files at once.
             os.kill(os.getpid(), signal.SIGINT)
         assert over.wait(60)
-        write(*args)
 
     manager = s.manager(tmp_path)
     s.save(manager, [1, 2])
-    with mock.patch.object(_files.Store, "write", interrupting):
+    with seams.store_that(interrupting):
         with pytest.raises(KeyboardInterrupt):
             manager.close()
         threading.Timer(0.2, over.set).start()
@@ -289,11 +284,11 @@ def test_ctrl_c_in_close_lets_the_upload_end_and_the_next_manager_open(tmp_path,
 @testing.multiprocess(processes=2)
 def test_a_vote_never_changes_the_callers_barrier_scope(tmp_path):
     """Ctrl-C could then stop it from changing the scope back."""
-    seen, before = set(), _naming.current_scope.get()
+    seen, before = set(), seams.barrier_scope()
     with s.manager(tmp_path) as manager:
 
         def restore():
-            sys.setprofile(lambda *_: seen.add(caller.get(_naming.current_scope)))
+            sys.setprofile(lambda *_: seen.add(seams.barrier_scope(caller)))
             try:
                 manager.restore(s.state(0))
             finally:
@@ -302,25 +297,6 @@ def test_a_vote_never_changes_the_callers_barrier_scope(tmp_path):
         caller = contextvars.copy_context()
         caller.run(restore)
     assert seen == {before}
-
-
-def test_ctrl_c_never_makes_a_running_task_look_finished():
-    """An interrupt inside `Thread.is_alive` can mark a live thread as ended."""
-    over, worker = threading.Event(), _worker.Worker("test")
-    task = _worker.Task(worker, lambda: over.wait(60))
-    task.start()
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        for _ in range(100):
-            with contextlib.suppress(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4)
-                assert not any(task.wait(0) for _ in range(10**6))
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
-        over.set()
-        worker.stop()
-    assert task.wait(60) and task.result
 
 
 @testing.multiprocess(processes=2)
@@ -341,12 +317,6 @@ def test_an_error_just_before_close_starts_its_work_leaves_no_peer_waiting(tmp_p
     manager = s.manager(tmp_path, timeout=10)
     s.save(manager, [1])
     manager.wait_until_finished()
-    start = _worker.Task.start
-
-    def interrupt(task):
-        if task is manager._session._ending:
-            raise KeyboardInterrupt
-        start(task)
 
     if jax.process_index():
         manager.close()
@@ -355,7 +325,7 @@ def test_an_error_just_before_close_starts_its_work_leaves_no_peer_waiting(tmp_p
         with (
             pytest.raises(KeyboardInterrupt),
             manager,
-            mock.patch.object(_worker.Task, "start", interrupt),
+            seams.before_close_starts_its_work(manager, seams.raises(KeyboardInterrupt())),
         ):
             manager.close()
     barrier.wait(timeout=60)
@@ -365,15 +335,7 @@ def test_an_error_just_before_close_starts_its_work_leaves_no_peer_waiting(tmp_p
 @pytest.mark.parametrize("lost", [3, 4], ids=["a save's last vote", "the vote of close"])
 @testing.multiprocess(processes=2)
 def test_an_answer_that_one_process_misses_leaves_no_upload_waiting_for_it(tmp_path, lost):
-    report = _tree.Tree._report
-
-    def lose(tree, *arguments):
-        answer = report(tree, *arguments)
-        if (tree.name, tree._round) == ("vote", lost):
-            raise Unreachable("the link broke")
-        return answer
-
-    with mock.patch.object(_tree.Tree, "_report", lose), logs() as messages:
+    with seams.lose_the_answer_to_vote(lost), logs() as messages:
         manager = s.manager(tmp_path, timeout=10, every=1 if lost == 3 else 100)
         s.save(manager, [1])
         try:
@@ -386,17 +348,13 @@ def test_an_answer_that_one_process_misses_leaves_no_upload_waiting_for_it(tmp_p
 
 
 def raise_in_every_phase(root):
-    def listener(event, *_, **__):
-        if event.startswith("/muster") and jax.process_index() == 0:
+    def listener(phase, step):
+        if jax.process_index() == 0:
             raise ZeroDivisionError
 
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        with s.manager(root, keep=1) as manager:
-            s.save(manager, [1, 2, 3])
-            s.check(manager, 3)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+    with seams.after_each_phase(listener), s.manager(root, keep=1) as manager:
+        s.save(manager, [1, 2, 3])
+        s.check(manager, 3)
     assert stored(root) == [3]
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-from unittest import mock
 
 import jax
 import numpy as np
@@ -10,8 +9,8 @@ import pytest
 
 from muster import barrier, testing
 from muster.checkpointing import CheckpointError
-from muster.checkpointing._local import _slot
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import logs
 
 on_four = testing.multiprocess(processes=4)
@@ -173,7 +172,7 @@ def test_it_never_starts_over_silently(tmp_path):
 def test_an_old_timeline_on_a_returning_host_loses_to_a_newer_one_that_is_half_replaced(tmp_path):
     s.train(tmp_path, [8, 9], store=False)
     s.train(tmp_path, [99, 100], store=False, hosts=[0, 2])
-    failing = mock.patch.object(_slot.Slot, "write", side_effect=OSError)
+    failing = seams.before_slot("write", seams.raises(OSError()))
     with failing, pytest.raises(CheckpointError):  # The timeline is recorded, but no commit.
         s.train(tmp_path, [101], store=False, hosts=[0, 2])
     barrier.wait()

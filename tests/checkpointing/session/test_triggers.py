@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 from muster import barrier, checkpointing, testing
-from muster.checkpointing._base import Store
-from muster.checkpointing._store import Notes, Request
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.checkpointing.seams import is_down, store_that
 from tests.helpers import MUSTER, command, until
 
@@ -34,13 +33,7 @@ def rarely_saving(root, store=None, **persistent):
 
 
 def threads_that_use_the_store(threads):
-    errors = Store.errors
-
-    def noted(self, path):
-        threads.add(threading.current_thread())
-        return errors(self, path)
-
-    return mock.patch.object(Store, "errors", noted)
+    return seams.before_each_store_request(lambda: threads.add(threading.current_thread()))
 
 
 @testing.multiprocess(processes=4)
@@ -117,9 +110,8 @@ def test_without_a_live_job_it_says_so_and_stops_no_later_one(tmp_path):
         s.check(reader, 0)
         result = command(*MUSTER, "save", tmp_path / "store", "--stop")
     assert result.returncode == 2 and "No live job is saving to" in result.stderr
-    notes = Notes(Store(str(tmp_path / "store"), 10))
-    assert not notes.all(Request)
-    notes.write("from a command that was killed", Request(stop=True, beat=3))
+    assert not seams.requests_in(tmp_path / "store")
+    seams.leave_a_request_to_stop(tmp_path / "store")
     with s.manager(tmp_path) as manager:
         for step in range(1, 40):
             assert not manager.reached_preemption(step)

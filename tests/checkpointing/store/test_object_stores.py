@@ -5,7 +5,6 @@ import json
 import os
 import pathlib
 import sys
-from unittest import mock
 
 import jax
 import numpy as np
@@ -13,9 +12,8 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import CheckpointError, load
-from muster.checkpointing._base import _files
-from muster.checkpointing._formats import _orbax_item
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import MUSTER, ROOT, command, until, write_script
 
 pytestmark = pytest.mark.compat
@@ -46,7 +44,7 @@ def open_with_orbax(root, url):
     """From a copy: given a gs:// path, Orbax also calls a Google service that has no emulator."""
     import orbax.checkpoint as ocp
 
-    store = _files.Store(url, 60)
+    store = seams.open_store(url)
     for name in store.files("11"):
         (root / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "copy" / name).write_bytes(store.read(f"11/{name}"))
@@ -69,7 +67,7 @@ def test_uploads_retention_an_outage_and_recovery(tmp_path, bucket):
 
 
 def upload_beside_other_files(root, url):
-    store = _files.Store(url.rstrip("/"), 60)
+    store = seams.open_store(url)
     mine = {"2/eval.json": b"mine", "2/state/notes.txt": b"mine too"}
     unfinished = {"4/_CHECKPOINT_METADATA": b"{}", "4/state/manifest.ocdbt": b"Orbax's"}
     for path, data in (mine | unfinished).items():
@@ -111,17 +109,17 @@ def test_the_last_upload_reaches_a_bucket_by_host_name_while_python_exits(tmp_pa
 
 
 def use_a_zonal_bucket(root, url):
-    assert _files.Store(url, 60).spec("")["driver"] == "gcs_grpc"
+    assert seams.open_store(url).spec("")["driver"] == "gcs_grpc"
     os.environ["TENSORSTORE_GCS_BACKEND"] = "gcs"  # There is no emulator of GCS's gRPC.
     noise = np.random.default_rng(0).integers(2**31, size=1 << 16, dtype=np.int32)
     state = [jax.device_put(noise + leaf) for leaf in range(12)]
     settings = {"store": url, "every": 1, "max_to_keep": 2, "asynchronous": False}
-    with mock.patch.object(_orbax_item, "_BATCH_BYTES", 1), s.manager(root, **settings) as manager:
+    with seams.an_upload_batch_for_each_array(), s.manager(root, **settings) as manager:
         for step in (1, 2, 3):
             manager.save(step, state)
         manager.restore(state, step=2)
         manager.save(3, state[::-1])
-    (aside,) = _files.Store(url, 60).directories("muster-abandoned")
+    (aside,) = seams.open_store(url).directories("muster-abandoned")
     s.assert_same(load(f"{url}muster-abandoned/{aside}/3", state).state, state)
     s.assert_same(load(url, state).state, state[::-1])
 

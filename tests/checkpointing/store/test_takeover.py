@@ -7,22 +7,15 @@ import signal
 import subprocess
 import sys
 import threading
-from unittest import mock
 
 import psutil
 import pytest
 
 from muster import testing
 from muster.checkpointing import CheckpointError
-from muster.checkpointing._base import _files
-from muster.checkpointing._formats import _orbax_item
-from muster.checkpointing._offline import _archive
-from muster.checkpointing._save import _upload
 from tests.checkpointing import scenario as s
+from tests.checkpointing import seams
 from tests.helpers import ONE_DEVICE, ROOT, until, write_script
-
-CHANGES = [(_files.Store, name) for name in ("write", "rename", "delete", "delete_if", "copy")]
-CHANGES += [(_orbax_item.Item, "write"), (_orbax_item.Item, "merge")]
 
 
 class Pause:
@@ -32,23 +25,19 @@ class Pause:
         self.point, self.store, self.seen = point, None, []
         self.reached, self.over = threading.Event(), threading.Event()
 
-    def hook(self, owner, name):
-        original = getattr(owner, name, None)
-
-        def change(this, *args):
-            if getattr(this, "_store", this) is self.store:
-                self.seen.append(f"{name} {args[0] if owner is _files.Store else 'arrays'}")
-                if len(self.seen) > self.point:
-                    self.reached.set()
-                    assert self.over.wait(120)
-            return original(this, *args)
-
-        return mock.patch.object(owner, name, change, create=True)
+    @contextlib.contextmanager
+    def before(self, store, kind, path):
+        if store is self.store:
+            self.seen.append(f"{kind} {path}")
+            if len(self.seen) > self.point:
+                self.reached.set()
+                assert self.over.wait(120)
+        yield
 
 
 def saves_in(url):
     """The step and the value of each save that verifies, with whether it counts."""
-    (run,) = _archive.open_runs([url])
+    run = seams.open_run(url)
     assert not run.problems
     found = set()
     for entry in run.catalog.known:
@@ -72,12 +61,10 @@ def replace_a_job_paused_at(root, url, point, same_step):
         save(manager, 2, 2)
         save(manager, 4, 4)
     pause = Pause(point)
-    with contextlib.ExitStack() as stack:
-        for owner, name in CHANGES:
-            stack.enter_context(pause.hook(owner, name))
+    with seams.around_store_changes(pause.before), seams.around_array_writes(pause.before):
         stale = s.manager(root, store=url, hosts=["stale"], every=2, max_to_keep=1)
         restore(stale, 2)
-        pause.store = stale._session.tiers.persistent.store
+        pause.store = seams.store_of(stale)
         save(stale, 4, 104, force=False)
 
         def close():
@@ -115,7 +102,7 @@ def replace_at_each_point(root, url, wanted):
 
     logging.disable()
     try:
-        with mock.patch.object(_upload, "_PAUSES", (0, 0)):
+        with seams.no_pauses_between_uploads():
             changes = trial(10**6, True)
             points = [i for i, change in enumerate(changes) if not wanted or change in wanted]
             for point, same_step in itertools.product(points, (True, False)):
