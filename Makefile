@@ -5,14 +5,36 @@ VENV ?= .venv
 WORKERS ?= 3
 BIN := $(VENV)/bin
 PACKAGES := runtime barrier checkpointing launcher testing cli
+SEARCH := JAX_PLATFORMS=cpu $(BIN)/python -m tests.checkpointing
+# The tests of pure and self-contained code, which start no job.
+QUICK := tests/barrier/test_texts.py tests/launcher/test_protocol.py tests/launcher/test_records.py \
+	tests/runtime/test_hub.py tests/runtime/test_initialize.py tests/runtime/test_slices.py \
+	$(addprefix tests/checkpointing/,base history layout peers/test_scale.py peers/test_transport.py \
+		pytree/test_rotation.py save/test_pacing.py session/test_ending_table.py store/test_store.py) \
+	tests/docs/test_errors.py tests/docs/test_reference.py
 
-.PHONY: demo test lint docs reference pins
+.PHONY: demo test quick soak lint docs reference pins
 
 demo: $(VENV)/.demo
 	$(BIN)/muster demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+quick: $(VENV)/.test
+	$(BIN)/pytest --quiet $(QUICK) $(ARGS)
+
+# The long searches, of which `make test` runs a slice. They take hours.
+soak: $(VENV)/.test
+	MUSTER_TEST_SOAK=1 $(BIN)/pytest tests/checkpointing/save/test_faults.py \
+		tests/checkpointing/store/test_takeover.py -k 'every_phase or paused_before'
+	MUSTER_TEST_SEEDS=25 $(BIN)/pytest --timeout 3600 tests/launcher/test_protocol.py
+	$(SEARCH).schedules --schedules 1000
+	$(SEARCH).chaos --rounds 40
+	$(SEARCH).adapters.orbax_suite
+	$(SEARCH).adapters.differential 0 99
+	$(SEARCH).interrupts
+	$(SEARCH).interrupts --processes 2 --errors 1
 
 lint: $(VENV)/.dev build/links
 	$(BIN)/ruff check .

@@ -7,6 +7,8 @@ from unittest import mock
 
 # Before JAX is imported. Tests in this process get four devices to shard over.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+# OpenBLAS's threads spin whenever a process imports NumPy, and no test needs them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # No cloud client may look for a metadata server. These get a mock where a test needs one.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -18,7 +20,7 @@ import pytest
 
 from muster import testing
 from tests import hosts
-from tests.helpers import ONE_DEVICE, muster_here
+from tests.helpers import ONE_DEVICE, ROOT, muster_here
 
 # A shell starts a background command with SIGINT ignored, and nohup does the same to SIGHUP. Every
 # process that a test starts would inherit that, so give the signals their usual effect.
@@ -28,6 +30,37 @@ for number in SIGNALS:
     if signal.getsignal(number) == signal.SIG_IGN:
         usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
         signal.signal(number, usual)
+
+
+# These files start first, so that no worker is still in one when the others have finished.
+LONGEST = [
+    "tests/cli/test_demo.py",
+    "tests/launcher/test_one_machine.py",
+    "tests/test_examples.py",
+    "tests/checkpointing/save/test_faults.py",
+    "tests/test_fine_tune.py",
+    "tests/checkpointing/save/test_sharing.py",
+    "tests/checkpointing/session/test_endings.py",
+    "tests/launcher/test_hosts.py",
+    "tests/checkpointing/store/test_object_stores.py",
+    "tests/barrier/test_watchdog.py",
+    "tests/checkpointing/test_interrupts.py",
+    "tests/checkpointing/session/test_triggers.py",
+    "tests/runtime/test_launchers.py",
+    "tests/checkpointing/session/test_recovery.py",
+    "tests/runtime/test_slurm.py",
+    "tests/checkpointing/store/test_takeover.py",
+    "tests/checkpointing/save/test_bad_numbers.py",
+    "tests/runtime/test_fail_fast.py",
+    "tests/docs/test_walkthroughs.py",
+    "tests/testing/test_isolation.py",
+    "tests/testing/test_processes.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {ROOT / file: rank for rank, file in enumerate(LONGEST)}
+    items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
 
 
 @pytest.fixture(autouse=True, scope="session")

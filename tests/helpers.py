@@ -21,6 +21,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 MUSTER = [sys.executable, "-m", "muster.cli"]
 ONE_DEVICE = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 WITH_TESTS = {"PYTHONPATH": str(ROOT)}  # For a script that imports from `tests`.
+SOAK = bool(os.environ.get("MUSTER_TEST_SOAK"))  # `make soak` sets it. Sweeps then skip nothing.
 
 
 def until(condition, timeout=60):

@@ -288,11 +288,11 @@ def around_deliveries(context):
 
 def before_each_restore_wave(action):
     """Calls a function with the bytes of host memory that the wave takes."""
-    return _before(
-        _gathering.SaveContents,
-        "fill",
-        lambda _, shards: action(sum(s.array.nbytes for s in shards)),
-    )
+
+    def count(_, shards):
+        action(sum(shard.array.nbytes for shard in shards))
+
+    return _before(_gathering.SaveContents, "fill", count)
 
 
 def before_close_starts_its_work(manager, action):

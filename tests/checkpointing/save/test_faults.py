@@ -15,7 +15,7 @@ from muster import barrier, checkpointing, testing
 from muster.checkpointing import CheckpointError
 from tests.checkpointing import scenario as s
 from tests.checkpointing import seams
-from tests.helpers import logs, need, run_to_the_end, until, write_script
+from tests.helpers import SOAK, logs, need, run_to_the_end, until, write_script
 
 on_two = testing.multiprocess(processes=2)
 
@@ -326,8 +326,11 @@ def resume_and_save(root, allowed, last):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_sigkill_at_every_phase_boundary_leaves_the_last_commit_whole(tmp_path, victim):
+    """Outside a soak, the two victims share the phases between them."""
     allowed = [None]
     for number, phase in enumerate(seams.PHASES):
+        if not SOAK and number // 2 % 2 != victim:
+            continue
         last = 3 * (number + 1)
         with pytest.raises(testing.Killed):
             kill = testing.Kill(process=victim, step=last, after=phase)

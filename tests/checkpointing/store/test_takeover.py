@@ -15,7 +15,7 @@ from muster import testing
 from muster.checkpointing import CheckpointError
 from tests.checkpointing import scenario as s
 from tests.checkpointing import seams
-from tests.helpers import ONE_DEVICE, ROOT, until, write_script
+from tests.helpers import ONE_DEVICE, ROOT, SOAK, until, write_script
 
 
 class Pause:
@@ -126,6 +126,9 @@ def test_a_job_paused_before_each_kind_of_change_to_a_bucket(tmp_path, bucket):
         "write 4/commit_success.txt": [False],
         "delete_if 2/commit_success.txt": [False],
     }
+    if not SOAK:  # The two kinds of bucket share them, and each has a conditional delete.
+        changes = list(wanted.items())
+        wanted = dict(changes[3:] if bucket.startswith("s3") else changes[:3])
     arguments = tmp_path, bucket.rstrip("/"), wanted
     (tried,) = testing.run(replace_at_each_point, *arguments, processes=1, timeout=300)
     assert set(tried) == set(wanted)
