@@ -75,6 +75,8 @@ class Agreement:
         script, *arguments = sys.argv or [""]
         texts = [os.path.basename(script)], [script, *arguments, str(disk.lease.directory)]
         self.program = tuple(_base.checksum(_base.dump_json(text)) for text in texts)
+        # Whether the last save was meant for the store. Even if it has failed, all know the same.
+        self.was_due = False
 
     def meet(
         self, call: str, argument: int | None = None, timeout: float | None = None
@@ -99,6 +101,7 @@ class Agreement:
         if old := _revisions.replaced(history, step):
             save = replace(save, revision=old.save.revision + 1)
         own = replace(own, step=step, force=order.force, refused=order.refused, upload=order.upload)
+        self.was_due = bool(order.upload)  # For a vote that times out, and so shows no ballots.
 
         def offer_and_vote(name: str, staged: StagedSave | BaseException, via: Via) -> AgreedSave:
             try:
@@ -111,6 +114,8 @@ class Agreement:
                 ballot = replace(own, error=SharedError.of(cause, _KINDS))
             with _base.phase(order.stats, "agree"):
                 votes = group.vote(name, ballot, Ballot, None, via)
+            is_save = not any(cast.call for _, cast in votes)
+            self.was_due = is_save and any(cast.upload and not cast.refused for _, cast in votes)
             self._check(step, votes, staged if isinstance(staged, BaseException) else None)
             assert isinstance(staged, StagedSave) and staged.slot.manifest
             return AgreedSave(staged, staged.slot.manifest, [ballot for _, ballot in votes])

@@ -59,7 +59,7 @@ class Committer:
     def run(self, order: SaveOrder, staged: StagedSave | BaseException) -> bool:
         """Returns whether it has committed the save."""
         slot = staged.slot if isinstance(staged, StagedSave) else None
-        mark, committed = order.upload, None
+        committed = None
         try:
             started = time.thread_time()
             staged, stall = _await_devices(order.stats, staged)
@@ -72,7 +72,7 @@ class Committer:
         except BaseException as error:
             self._report(order.stats.step, error, bool(committed))
             if not committed:
-                self._undo(slot, error, was_due=bool(mark) and not order.refused)
+                self._undo(slot, error)
             if isinstance(error, BadNumbers | Drift):
                 self._secure_last_good_step()
         return bool(committed)
@@ -188,11 +188,11 @@ class Committer:
         self._stager.compares_all |= isinstance(error, Drift)
         self._stager.cancel()
 
-    def _undo(self, slot: Slot | None, error: BaseException, was_due: bool) -> None:
+    def _undo(self, slot: Slot | None, error: BaseException) -> None:
         # A `CheckpointError` is the verdict of a vote. After any other error, this process does not
         # know whether all had placed their data, and so whether others have recorded a commit.
         in_doubt = bool(slot and slot.state != "free") and not isinstance(error, CheckpointError)
-        self._ledger.fail(was_due, in_doubt)
+        self._ledger.fail(self.agreement.was_due, in_doubt)
         if slot and not in_doubt:
             self._tiers.local.discard(slot)
         if isinstance(error.__cause__, OSError) and not in_doubt:
