@@ -5,6 +5,7 @@ exception at any line leaves either the old one or the new.
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -111,7 +112,9 @@ class History:
         return replace(self, due=self.due or was_due, spared=spared)
 
     def closing(self) -> "History":
-        return replace(self.owing(self.newest), due=False)
+        """Owes the newest save. A restore alone abandons nothing, so later milestones stay owed."""
+        later = self.ahead[1].owed if self.ahead else ()
+        return replace(functools.reduce(History.owing, (*later, self.newest), self), due=False)
 
     def is_persistent(self, entry: Entry) -> bool:
         stored = self.persistent.get(entry.save.step)

@@ -40,8 +40,7 @@ class LastUpload:
     @_runtime.kept_alive()
     def run(self) -> BaseException | None:
         """For the `saving` thread. Returns why a step is not persistent, if one is not."""
-        history, _ = self._uploads.outcome()
-        missing = history.owed or (history.newest and not history.is_persistent(history.newest))
+        missing = self._uploads.outcome()[0].closing().owed
         # A process that has given up the uploads may not know of the last commit.
         if self._tiers.persistent and (
             missing or self._votes.uploads.abandoned or self._task.started

@@ -8,6 +8,7 @@ import pytest
 from muster import barrier, testing
 from muster.checkpointing import CheckpointError
 from tests.checkpointing import scenario as s
+from tests.checkpointing.seams import is_down, store_that
 
 
 @testing.multiprocess(processes=2)
@@ -28,3 +29,21 @@ def test_a_mistake_of_one_process_leaves_all_agreed_on_what_to_upload(tmp_path, 
         assert s.stored_steps(tmp_path) == [3]
         s.save(manager, [5])
     assert s.stored_steps(tmp_path) == [3, 5]
+
+
+@pytest.mark.parametrize("ending", ["close", "dropped"])
+def test_a_look_at_an_earlier_step_drops_no_milestone_that_waits(tmp_path, ending):
+    def refuses_step_2(path):
+        if path.startswith("2."):
+            is_down(path)
+
+    manager = s.manager(tmp_path)
+    with store_that(refuses_step_2):
+        for step in (1, 2, 3):
+            manager.save(step, s.state(step), force=True)
+        manager.restore(step=1)
+    if ending == "close":
+        manager.close()
+    del manager
+    s.manager(tmp_path, store=False).close()  # It waits for the one that was dropped.
+    assert s.stored_steps(tmp_path) == [1, 2, 3]
