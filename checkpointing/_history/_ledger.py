@@ -51,7 +51,8 @@ class Ledger:
             entry.damaged = entry.save.id in old.damaged
         latest = max([*(entry.save.step for entry in old.kept), *old.persistent], default=-1)
         steps = [e.save.step for e in catalog.live if e.recoverable and e.save.step <= latest]
-        history = self._resumed(catalog, max(steps, default=None))
+        # Not None if there are none: steps may be left that lie after a restored one.
+        history = self._resumed(catalog, max(steps, default=-1))
         self.history = dataclasses.replace(history, due=old.due, stranded=old.stranded)
 
     def agree(self, step: int, force: bool, marks: Collection[UploadMark]) -> UploadMark:

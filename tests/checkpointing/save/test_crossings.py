@@ -47,3 +47,12 @@ def test_a_look_at_an_earlier_step_drops_no_milestone_that_waits(tmp_path, endin
     del manager
     s.manager(tmp_path, store=False).close()  # It waits for the one that was dropped.
     assert s.stored_steps(tmp_path) == [1, 2, 3]
+
+
+def test_deleting_the_step_that_was_looked_at_abandons_no_other(tmp_path):
+    with s.manager(tmp_path, every=1, asynchronous=False) as manager:
+        s.save(manager, [1, 2, 3])
+        s.check(manager, 1, step=1)
+        manager.delete(1)
+        s.save(manager, [4])
+    assert s.stored_steps(tmp_path) == [2, 3, 4]
