@@ -99,9 +99,12 @@ class History:
         return history.owing(entry if mark == "keep" else None)
 
     def amended(self, save: SaveInfo, steps: Sequence[int]) -> "History":
-        """A persistent save has got metrics, and retention has left `steps`."""
+        """A persistent save has got metrics, and retention has left `steps`.
+
+        After the restore of an earlier step, the later ones are among them, but stay out of sight.
+        """
         known = {**self.persistent, save.step: save}
-        return replace(self, persistent={n: known.get(n) or SaveInfo("", "", n) for n in steps})
+        return replace(self, persistent={n: known[n] for n in steps if n in known})
 
     def failed(self, was_due: bool, in_doubt: bool) -> "History":
         """A save has failed. It is `in_doubt` if a restart may yet find it committed.

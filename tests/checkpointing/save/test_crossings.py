@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from muster import barrier, testing
-from muster.checkpointing import CheckpointError
+from muster.checkpointing import CheckpointError, load
 from tests.checkpointing import scenario as s
 from tests.checkpointing.seams import is_down, store_that
 
@@ -56,3 +56,14 @@ def test_deleting_the_step_that_was_looked_at_abandons_no_other(tmp_path):
         manager.delete(1)
         s.save(manager, [4])
     assert s.stored_steps(tmp_path) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_metrics_for_the_restored_step_do_not_stop_a_rollback(tmp_path, force):
+    with s.manager(tmp_path, every=1, keep=3, asynchronous=False) as manager:
+        s.save(manager, [1, 2, 3])
+        manager.save(1, s.check(manager, 1, step=1).state, metrics={"loss": 1}, force=force)
+        assert manager.all_steps() == [1]
+        s.save(manager, [2], salt=50)
+    assert load(tmp_path / "store", step=1).metrics == {"loss": 1}
+    s.recover(tmp_path, 2, salt=50)
