@@ -87,7 +87,7 @@ class CheckpointManager:
         Raises:
             BadNumbers: An array of the previous save had got a NaN or an infinity.
             CheckpointError: The previous local save failed, or a milestone cannot reach the store.
-                This step is then not saved.
+                This step is then not saved. A synchronous save also raises if its upload fails.
         """
         step = self._step(step)
         self._session.arrive(step)

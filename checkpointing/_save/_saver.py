@@ -202,6 +202,8 @@ class Saver:
             self._warn_unranked(step)
         if (saved or step == latest) and not view.options.enable_async_checkpointing:
             self.settle_and_raise(uploads=True)
+            if saved and upload and (error := self.uploads.error):
+                raise error
         return saved
 
     def _warn_unranked(self, step: int) -> None:

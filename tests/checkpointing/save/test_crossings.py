@@ -67,3 +67,15 @@ def test_metrics_for_the_restored_step_do_not_stop_a_rollback(tmp_path, force):
         s.save(manager, [2], salt=50)
     assert load(tmp_path / "store", step=1).metrics == {"loss": 1}
     s.recover(tmp_path, 2, salt=50)
+
+
+@pytest.mark.parametrize("why", ["due", "forced", "forced again"])
+def test_a_synchronous_save_raises_if_its_upload_fails(tmp_path, why):
+    with s.manager(tmp_path, every=2 if why == "due" else 1000, asynchronous=False) as manager:
+        s.save(manager, [1, 2] if why == "forced again" else [1])
+        with store_that(is_down):
+            with pytest.raises(CheckpointError, match="Cannot upload step 2"):
+                manager.save(2, s.state(2), force=why != "due")
+            assert manager.latest_step() == 2
+            s.save(manager, [3])  # It is due for the local tier alone.
+    assert s.stored_steps(tmp_path) == ([3] if why == "due" else [2, 3])
