@@ -34,6 +34,7 @@ class Uploader:
         self._error: CheckpointError | None = None
         self._reported: CheckpointError | None = None
         self.loss: CheckpointError | None = None  # Of a milestone, until the caller takes it.
+        self.taken_early: set[str] = set()  # Saves that may be stored, unknown to the history.
 
     def prepare(
         self, group: Group, entries: Sequence[Entry], compare_replicas: bool = True
@@ -142,8 +143,16 @@ class Uploader:
         ledger, group = self._ledger, self._votes.saves
         if entry in ledger.history.uploading or ledger.history.is_persistent(entry):
             self.finish()
-        if (tier := self._tiers.persistent) and ledger.history.is_persistent(entry):
-            problem = f"Cannot add metrics to step {save.step}"
+        tier, problem = self._tiers.persistent, f"Cannot add metrics to step {save.step}"
+        if tier and ledger.history.is_persistent(entry):
             ledger.amend(save, group.lead("amend", problem, lambda: tier.amend(save), list[int]))
-        entry.save = save
+        entry.save = save  # An early upload that begins after this has the new particulars.
         self._tiers.local.mark(save, None)
+        if tier and not ledger.history.is_persistent(entry):
+
+            def amend_early_upload() -> None:
+                if save.id in self.taken_early:
+                    with tier.uploading:
+                        tier.amend(save)
+
+            group.lead("amend early", problem, amend_early_upload, None)

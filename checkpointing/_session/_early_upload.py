@@ -80,6 +80,7 @@ class EarlyUpload:
         known = {e.save.id: e for e in (*history.kept, *history.owed, history.newest) if e}
         with self._local.pinning(known):
             wanted = agree_on_saves(self._group, known, [entry.save.id for entry in history.owed])
+            self._uploads.taken_early.update(entry.save.id for entry in wanted)
             # The other replicas lie on the devices, which may be what hangs.
             upload = self._uploads.prepare(self._group, wanted, compare_replicas=False)
             upload.run()

@@ -1,6 +1,8 @@
 """Where two features meet: looks at earlier steps, outages, late metrics, SIGTERM and the exit."""
 
 import contextlib
+import os
+import signal
 
 import jax
 import pytest
@@ -9,6 +11,7 @@ from muster import barrier, testing
 from muster.checkpointing import CheckpointError, load
 from tests.checkpointing import scenario as s
 from tests.checkpointing.seams import is_down, store_that
+from tests.helpers import until
 
 
 @testing.multiprocess(processes=2)
@@ -79,3 +82,13 @@ def test_a_synchronous_save_raises_if_its_upload_fails(tmp_path, why):
             assert manager.latest_step() == 2
             s.save(manager, [3])  # It is due for the local tier alone.
     assert s.stored_steps(tmp_path) == ([3] if why == "due" else [2, 3])
+
+
+def test_a_step_that_a_sigterm_has_uploaded_gets_the_metrics_of_its_evaluation(tmp_path):
+    with s.manager(tmp_path) as manager:
+        s.save(manager, [1])
+        os.kill(os.getpid(), signal.SIGTERM)
+        until((tmp_path / "store" / "1").exists)
+        manager.save(1, s.state(1), metrics={"accuracy": 0.5})
+        s.save(manager, [2])
+    assert load(tmp_path / "store", step=1).metrics == {"accuracy": 0.5}
