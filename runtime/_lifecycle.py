@@ -60,7 +60,7 @@ def on(event: str, part: str) -> Callable[[F], F]:
         # Python runs the last handler first. Ours must come before those of the libraries that the
         # subscriber has imported: they stop thread pools and close connections.
         if event == "script ended":
-            threading._register_atexit(_announce, event)  # type: ignore[attr-defined]
+            threading._register_atexit(_announce_end, event)  # type: ignore[attr-defined]
         elif event == "exit":
             weakref.finalize(function, int).detach()  # `weakref` registers its own on first use.
             atexit.unregister(_on_exit)
@@ -76,6 +76,15 @@ def _announce(event: str, *arguments: object, but: str = "") -> None:
         for part in reversed(_ORDER[event]):
             if part != but and (function := _subscribers.get((event, part))):
                 stack.callback(function, *arguments)
+
+
+def _announce_end(event: str) -> None:
+    """Python ignores an error in an exit handler, such as Ctrl-C during a last upload."""
+    try:
+        _announce(event)
+    except BaseException:
+        _failures.add(event)
+        raise
 
 
 def is_interactive() -> bool:
@@ -127,10 +136,16 @@ def _on_crash(
 
 
 def _on_exit() -> None:
-    _announce("exit")
-    if uncaught_error():
-        return
-    # C's handlers run once Python has ended, the last first.
+    has_crashed = uncaught_error() is not None
+    try:
+        _announce_end("exit")
+    finally:
+        if not has_crashed:
+            _see_to_status()
+
+
+def _see_to_status() -> None:
+    """Through C's exit handlers, which run once Python has ended, the last first."""
     at_exit = _libc["__cxa_atexit"]
     if _failures:
         at_exit(_libc._exit, ctypes.c_void_p(1), None)

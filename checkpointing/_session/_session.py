@@ -69,6 +69,11 @@ class Session:
     def _forked(self) -> bool:
         return os.getpid() != self._pid
 
+    @property
+    def _unraised(self) -> CheckpointError | None:
+        """A failed save or a lost milestone, which no call has raised yet."""
+        return self.saver.error or self.saver.uploads.loss_so_far()
+
     def check_process(self) -> None:
         if self._forked:
             raise CheckpointError(
@@ -92,11 +97,12 @@ class Session:
             self._release()
             self.saver.settle()
             self.watch.close()
+            _runtime.fail_at_exit(self._directory, False)
             self._reported = True
         except BaseException:
             self.watch.close()
             raise
-        if error := self.saver.error or task.result or task.error:
+        if error := self._unraised or task.result or task.error:
             raise error if isinstance(error, barrier.BarrierError) else failure(_LAST_UPLOAD, error)
 
     def leave(self) -> None:
@@ -165,7 +171,11 @@ class Session:
 
             def end() -> BaseException | None:
                 try:
-                    return work()
+                    failed = work()
+                    # Until `close` raises it. After Ctrl-C, nobody may be waiting any more.
+                    if why.startswith("close") and (failed or self._unraised):
+                        _runtime.fail_at_exit(self._directory, True)
+                    return failed
                 except BaseException as error:
                     self.votes.abandon(error)  # The others would wait until their timeout.
                     raise
@@ -227,7 +237,7 @@ class Session:
         if not (failed := self._last_upload.run()):
             # The script may have caught an error, and be about to say so with its exit status.
             self._sign_off(is_clean, if_successful=True)
-        unraised = None if error else self.saver.error or self.saver.uploads.loss_so_far()
+        unraised = None if error else self._unraised
         problems = () if can_raise else (unraised, failed and failure(_LAST_UPLOAD, failed))
         for problem in filter(None, problems):
             logging.error("The manager was not closed, and cannot raise this: %s", problem)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 
 import jax
 import pytest
@@ -11,7 +12,7 @@ from muster import barrier, testing
 from muster.checkpointing import CheckpointError, load
 from tests.checkpointing import scenario as s
 from tests.checkpointing.seams import is_down, store_that
-from tests.helpers import until
+from tests.helpers import ROOT, command, until
 
 
 @testing.multiprocess(processes=2)
@@ -92,3 +93,39 @@ def test_a_step_that_a_sigterm_has_uploaded_gets_the_metrics_of_its_evaluation(t
         manager.save(1, s.state(1), metrics={"accuracy": 0.5})
         s.save(manager, [2])
     assert load(tmp_path / "store", step=1).metrics == {"accuracy": 0.5}
+
+
+INTERRUPTED = """
+import contextlib, os, pathlib, signal, sys, threading
+from tests.checkpointing import scenario as s, seams
+
+root, where = pathlib.Path(sys.argv[1]), sys.argv[2]
+sent, caught = threading.Event(), threading.Event()
+
+def interrupt(step):
+    if not sent.is_set():
+        sent.set()
+        os.kill(os.getpid(), signal.SIGINT)
+        caught.wait(30)
+
+faults = contextlib.ExitStack()
+faults.enter_context(seams.after_phase("upload_start", interrupt))
+faults.enter_context(seams.store_that(seams.is_down))
+manager = s.manager(root)
+manager.save(1, [1])
+if where != "exit":
+    with contextlib.suppress(KeyboardInterrupt):
+        manager.close()
+    caught.set()
+if where == "close, and again":
+    with contextlib.suppress(RuntimeError):
+        manager.close()
+"""
+
+
+@pytest.mark.parametrize(("where", "status"), [("exit", 1), ("close", 1), ("close, and again", 0)])
+def test_after_ctrl_c_a_last_upload_that_fails_unseen_makes_the_exit_status_1(
+    tmp_path, where, status
+):
+    result = command(sys.executable, "-c", INTERRUPTED, tmp_path, where, PYTHONPATH=str(ROOT))
+    assert (result.returncode, s.stored_steps(tmp_path)) == (status, []), result.stderr
