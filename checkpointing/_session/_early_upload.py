@@ -68,15 +68,11 @@ class EarlyUpload:
         history, agreed = self._uploads.outcome(0)[0], self._watch.step
         if agreed is not None and history.base and history.base.save.step >= agreed:
             return False  # That save has started an upload of its own.
-        return any(map(self._is_missing, filter(None, (history.newest, *history.owed))))
-
-    def _is_missing(self, entry: Entry) -> bool:
-        history = self._uploads.outcome(0)[0]
-        return not (entry.save.id in self._over or history.is_persistent(entry))
+        return any(entry.save.id not in self._over for entry in history.closing().owed)
 
     @_runtime.kept_alive()
     def _upload(self) -> None:
-        history = self._uploads.outcome(0)[0]
+        history = self._uploads.outcome(0)[0].closing()
         known = {e.save.id: e for e in (*history.kept, *history.owed, history.newest) if e}
         with self._local.pinning(known):
             wanted = agree_on_saves(self._group, known, [entry.save.id for entry in history.owed])

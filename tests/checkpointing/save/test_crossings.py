@@ -35,17 +35,20 @@ def test_a_mistake_of_one_process_leaves_all_agreed_on_what_to_upload(tmp_path, 
     assert s.stored_steps(tmp_path) == [3, 5]
 
 
-@pytest.mark.parametrize("ending", ["close", "dropped"])
-def test_a_look_at_an_earlier_step_drops_no_milestone_that_waits(tmp_path, ending):
+def look_back_while_step_2_waits(manager):
     def refuses_step_2(path):
         if path.startswith("2."):
             is_down(path)
 
-    manager = s.manager(tmp_path)
     with store_that(refuses_step_2):
         for step in (1, 2, 3):
             manager.save(step, s.state(step), force=True)
         manager.restore(step=1)
+
+
+@pytest.mark.parametrize("ending", ["close", "dropped"])
+def test_a_look_at_an_earlier_step_drops_no_milestone_that_waits(tmp_path, ending):
+    look_back_while_step_2_waits(manager := s.manager(tmp_path))
     if ending == "close":
         manager.close()
     del manager
@@ -129,3 +132,10 @@ def test_after_ctrl_c_a_last_upload_that_fails_unseen_makes_the_exit_status_1(
 ):
     result = command(sys.executable, "-c", INTERRUPTED, tmp_path, where, PYTHONPATH=str(ROOT))
     assert (result.returncode, s.stored_steps(tmp_path)) == (status, []), result.stderr
+
+
+def test_a_sigterm_uploads_the_milestones_that_lie_after_a_restored_step(tmp_path):
+    with s.manager(tmp_path) as manager:
+        look_back_while_step_2_waits(manager)
+        os.kill(os.getpid(), signal.SIGTERM)
+        until((tmp_path / "store" / "2").exists, timeout=20)
