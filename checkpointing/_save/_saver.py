@@ -193,7 +193,7 @@ class Saver:
             saved, upload = False, step == view.last_due or step in view.persistent
         elif step in view.local_steps() and not self._needs_timeline_for(step):
             saved = force and self._save_again(step, passed)
-            saved = saved or self._persist(step, passed.metrics)
+            saved = saved or self._persist(step, passed.metrics, force)
         else:
             upload = upload or view.upload_due(step)
             if saved := everywhere or upload or view.local_due(step):
@@ -291,17 +291,21 @@ class Saver:
         self.settle_and_raise()
         return bool(task.result)
 
-    def _persist(self, step: int, metrics: Any) -> bool:
-        """Has a kept step uploaded, with `metrics` if any. Returns whether a tier lacked either."""
+    def _persist(self, step: int, metrics: Any, force: bool) -> bool:
+        """Has a kept step uploaded, with `metrics` if any. Returns whether a tier lacked either.
+
+        With `force` the metrics replace the step's own. Otherwise they add what it lacks.
+        """
         group, uploads, entry = self._votes.saves, self.uploads, self.ledger.history.kept[-1]
         as_json = _pytree.take_metrics(metrics, needed=group.leads)
 
         def upload(failed: list[Any]) -> bool:
             late = group.lead("metrics", problem(step), as_json, str | None)
-            save = replace(entry.save, metrics=late or entry.save.metrics, stand_in=False)
+            whole = late if force and late else _revisions.merged(entry.save.metrics, late)
+            save = replace(entry.save, metrics=whole, stand_in=False)
             if is_amended := save != entry.save:
                 uploads.amend(entry, save)
-            return self.uploads.start_milestone(entry, any(failed)) or is_amended
+            return uploads.start_milestone(entry, any(failed)) or is_amended
 
         with _runtime.watchdog_paused():
             return bool(self.call(f"save({step}, force=True)", upload, int(bool(uploads.error))))

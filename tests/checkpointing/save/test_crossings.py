@@ -139,3 +139,12 @@ def test_a_sigterm_uploads_the_milestones_that_lie_after_a_restored_step(tmp_pat
         look_back_while_step_2_waits(manager)
         os.kill(os.getpid(), signal.SIGTERM)
         until((tmp_path / "store" / "2").exists, timeout=20)
+
+
+def test_a_second_save_at_the_step_of_a_preemption_keeps_the_metrics_of_the_first(tmp_path):
+    with s.manager(tmp_path) as manager:
+        os.kill(os.getpid(), signal.SIGTERM)
+        manager.save(1, s.state(1), metrics={"loss": 3})
+        manager.save(1, s.state(1), metrics={"accuracy": 0.5})
+        assert manager.reached_preemption(1)
+    assert load(tmp_path / "store").metrics == {"loss": 3, "accuracy": 0.5}
