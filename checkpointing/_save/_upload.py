@@ -88,7 +88,7 @@ class Upload:
         group, persistent, save, problem = self._group, self._tier, entry.save, _problem(entry)
         stats = self._stats.get(save.step) or SaveStats(save.step)
         with _base.phase(stats, "upload_start"):
-            # None if an earlier try has published the save after all.
+            # None if another try has published the save after all, or a later save of its step.
             place = group.lead(
                 "upload start", problem, lambda: persistent.stage(save), UploadPlace | None
             )

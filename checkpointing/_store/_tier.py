@@ -130,7 +130,11 @@ class PersistentTier:
             self._owner.set_aside(step)
 
     def stage(self, save: SaveInfo) -> UploadPlace | None:
-        """Clears the way for an upload, and says where to write. None if the save is there."""
+        """Clears the way for an upload, and says where to write.
+
+        Returns None if the save is there, or one that has replaced it. An early upload can be that
+        late, since it runs beside the others.
+        """
         with self._lock:
             timeline, steps = self._hold()
             for old in steps:
@@ -139,6 +143,9 @@ class PersistentTier:
                 foreign = old.stray or not old.belongs_to(self._run, timeline)
                 if old.number == save.step and old.save and foreign:
                     raise Permanent(f"{self.store.url(old.name)} is not this run's. Move it away.")
+            rivals = [old.save for old in steps if old.save and old.number == save.step]
+            if any(timeline.order(rival) > timeline.order(save) for rival in rivals):
+                return None
             if self._staged_on is None:
                 self._directory.digits = _conventions.digits_in(steps)
             if self.items is None:

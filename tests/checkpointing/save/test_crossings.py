@@ -1,9 +1,12 @@
 """Where two features meet: looks at earlier steps, outages, late metrics, SIGTERM and the exit."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
+import threading
+from unittest import mock
 
 import jax
 import pytest
@@ -11,7 +14,7 @@ import pytest
 from muster import barrier, testing
 from muster.checkpointing import CheckpointError, load
 from tests.checkpointing import scenario as s
-from tests.checkpointing.seams import is_down, store_that
+from tests.checkpointing.seams import after_phase, is_down, store_that
 from tests.helpers import ROOT, command, until
 
 
@@ -148,3 +151,32 @@ def test_a_second_save_at_the_step_of_a_preemption_keeps_the_metrics_of_the_firs
         manager.save(1, s.state(1), metrics={"accuracy": 0.5})
         assert manager.reached_preemption(1)
     assert load(tmp_path / "store").metrics == {"loss": 3, "accuracy": 0.5}
+
+
+def test_a_late_try_of_a_sigterms_upload_does_not_undo_a_second_save(tmp_path):
+    failed, replaced, retried = (threading.Event() for _ in range(3))
+
+    def fails_once(path):
+        if not failed.is_set():
+            is_down(path)
+
+    def holds_the_next_try(record):
+        if "Trying again" in record.getMessage():
+            failed.set()
+            replaced.wait(60)
+        return True
+
+    with (
+        store_that(fails_once),
+        mock.patch.object(logging.getLogger("absl"), "filters", [holds_the_next_try]),
+        s.manager(tmp_path) as manager,
+    ):
+        s.save(manager, [5])
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert failed.wait(60)
+        manager.save(5, s.state(55), force=True)
+        manager.wait_until_finished()
+        with after_phase("upload_commit", lambda _: retried.set()):
+            replaced.set()
+            assert retried.wait(60)
+    assert load(tmp_path / "store").state["step"] == 55
