@@ -27,6 +27,7 @@ from muster.checkpointing._save._slots import Disk, SlotBudget
 from muster.checkpointing._save._staging import SaveOrder, StagedSave, Stager
 from muster.checkpointing._save._tiers import Tiers
 from muster.checkpointing._save._uploader import Uploader
+from muster.runtime import _internal as _runtime
 
 
 class CommittedSave(NamedTuple):
@@ -138,7 +139,8 @@ class Committer:
             with _base.phase(stats, "manifest"):
                 tiers.record(manifest.timeline, is_first)
                 if is_first and tiers.persistent and group.leads:
-                    tiers.persistent.record(manifest.timeline)
+                    with _runtime.watchdog_paused():  # In a bucket it copies the abandoned steps.
+                        tiers.persistent.record(manifest.timeline)
                 manifest.upload = mark
                 staged.slot.write(manifest)
         with group.together("recorded", text, via=Via.TREE), _base.phase(stats, "record"):

@@ -13,6 +13,7 @@ from muster.checkpointing._peers import Group, Votes, failure
 from muster.checkpointing._save._checks import ReplicaCheck
 from muster.checkpointing._save._tiers import Tiers
 from muster.checkpointing._save._upload import Upload
+from muster.runtime import _internal as _runtime
 
 
 class Uploader:
@@ -88,7 +89,8 @@ class Uploader:
     def finish(self, is_loss_reported: bool = False) -> None:
         """Waits for the running upload, and makes its outcome count."""
         if running := self._running:
-            error, upload = self.outcome()[1], running[0]
+            with _runtime.watchdog_paused():  # The next save may be waiting for this thread.
+                error, upload = self.outcome()[1], running[0]
             self.loss = None if is_loss_reported else self.loss_so_far()
             self._ledger.end_upload(upload.over, upload.steps, whole=not error)
             self._error, self._running = error, None

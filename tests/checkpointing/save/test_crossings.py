@@ -180,3 +180,23 @@ def test_a_late_try_of_a_sigterms_upload_does_not_undo_a_second_save(tmp_path):
             replaced.set()
             assert retried.wait(60)
     assert load(tmp_path / "store").state["step"] == 55
+
+
+HELD_UP = """
+import pathlib, sys, time
+from muster import barrier
+from tests.checkpointing import scenario as s, seams
+
+with s.manager(pathlib.Path(sys.argv[1])) as manager:
+    manager.save(0, [0])
+    manager.wait_until_finished()
+    slow = seams.after_phase("upload", lambda step: time.sleep(4 * (step == 1)))
+    with slow, barrier.watchdog(timeout=2):
+        for step in (1, 2, 3):
+            manager.save(step, [step], force=True)
+"""
+
+
+def test_a_save_that_waits_for_an_upload_is_no_hang(tmp_path):
+    result = command(sys.executable, "-c", HELD_UP, tmp_path, PYTHONPATH=str(ROOT))
+    assert (result.returncode, s.stored_steps(tmp_path)) == (0, [0, 1, 2, 3]), result.stderr
