@@ -26,6 +26,7 @@ class Ledger:
         self.history = self._resumed(catalog, catalog.latest, start == "new")
 
     def _resumed(self, catalog: Catalog, base: int | None, new_run: bool = False) -> History:
+        # A new run has just recorded its first timeline. Any other job needs one of its own.
         timeline = None if new_run and catalog.timeline else self._next_id()
 
         def going_on_from(step: int | None) -> History:

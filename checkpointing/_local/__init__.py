@@ -16,7 +16,7 @@ from muster.checkpointing._local._directory import (
     run_size,
     runs_in,
 )
-from muster.checkpointing._local._manifest import KINDS, Extent, Kind, Manifest
+from muster.checkpointing._local._manifest import Kind, Manifest
 from muster.checkpointing._local._preallocator import Preallocator
 from muster.checkpointing._local._slot import Slot
 from muster.checkpointing._local._sources import OwnSlots, PinnedSlots, drop_damaged, fill_buffers

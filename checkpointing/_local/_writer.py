@@ -182,10 +182,8 @@ class SlotWriter:
         if old.slots[number] == ABSENT:
             self.found_damage = True
         elif self.is_unchanged(number, (...,), value):
-            piece_map.slots[number], piece_map.offsets[number] = (
-                old.slots[number],
-                old.offsets[number],
-            )
+            piece_map.slots[number] = old.slots[number]
+            piece_map.offsets[number] = old.offsets[number]
             piece_map.fresh[number] = False
         else:
             self.found_damage = True
@@ -201,11 +199,8 @@ class SlotWriter:
         assert (piece_map.slots != ABSENT).all()
         # A piece that is new keeps its spare homes until the next save has shown what it does.
         written = np.where(old.slots == ABSENT, 1, PATIENCE)
-        piece_map.heat, piece_map.checked = (
-            np.where(piece_map.fresh, written, (old.heat - 1).clip(0)),
-            True,
-        )
-        piece_map.breaks = self._breaks
+        piece_map.heat = np.where(piece_map.fresh, written, (old.heat - 1).clip(0))
+        piece_map.checked, piece_map.breaks = True, self._breaks
         return {
             bundle: Extent(
                 self._kind,

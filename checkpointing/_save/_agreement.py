@@ -72,6 +72,7 @@ class Agreement:
     ) -> None:
         self._tiers, self._votes, self._options = tiers, votes, options
         self._stager, self._disk = stager, disk
+        # By these digests, a later job tells whether it is a restart of this one.
         script, *arguments = sys.argv or [""]
         texts = [os.path.basename(script)], [script, *arguments, str(disk.lease.directory)]
         self.program = tuple(_base.checksum(_base.dump_json(text)) for text in texts)

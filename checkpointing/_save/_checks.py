@@ -52,6 +52,7 @@ def report_flaws(piece_map: PieceMap) -> Packed:
 
 
 def _packed(flaws: Iterable[tuple[int, int]]) -> Packed:
+    """Each leaf and its two bits of flaws make one number."""
     return _base.pack(sorted({4 * leaf + bits for leaf, bits in flaws}))
 
 

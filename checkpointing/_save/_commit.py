@@ -111,10 +111,8 @@ class Committer:
     def _admit(self, order: SaveOrder, agreed: AgreedSave) -> UploadMark:
         """Checks the numbers, and settles whether the save is to be uploaded."""
         (staged, manifest, ballots), step = agreed, order.stats.step
-        base, flaws = (
-            self._ledger.history.before(step, order.force).base,
-            [b.flaws for b in ballots],
-        )
+        base = self._ledger.history.before(step, order.force).base
+        flaws = [ballot.flaws for ballot in ballots]
         self.flaws.check(manifest.save.id, staged.template.plan, flaws, base, problem(step))
         mark = self._ledger.agree(step, order.force, marks := {b.upload for b in ballots})
         if mark and not any(marks):
@@ -202,7 +200,9 @@ class Committer:
 
     def _secure_last_good_step(self) -> None:
         """The job is likely to end now, and nobody may restart it before its hosts are gone."""
-        if self._tiers.persistent and self._ledger.history.newest is self._ledger.history.base:
+        history = self._ledger.history
+        # The two differ during a rollback, whose first save must come before any upload.
+        if self._tiers.persistent and history.newest is history.base:
             self._uploads.finish()
             self._ledger.owe_newest()
             self._uploads.start()

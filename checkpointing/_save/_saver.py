@@ -80,7 +80,7 @@ class Saver:
         self._task: Task | None = None  # The last task given to the `saving` thread.
         self._adding: Task | None = None  # The last that adds metrics. They must not pile up.
         self.is_trainer = False  # As opposed to a manager that only looks at the run.
-        self._unranked = _history.ranking(options.persistent) is not None  # Until it has warned.
+        self._may_warn_unranked = _history.ranking(options.persistent) is not None
         # When a step was last due for the store. A job that keeps restarting must not start anew.
         times = [save.time for save in self.ledger.history.persistent.values() if save.time]
         self.last_upload = time.monotonic() - max(0, time.time() - max(times, default=math.inf))
@@ -100,7 +100,11 @@ class Saver:
             self.call("the rest of restore", lambda _: self.uploads.start())
 
     def _is_restart_of_trainer(self, history: History) -> bool:
-        """Such a job may have no step left to save. Only process 0's answer counts."""
+        """Whether the program that made the newest step is running again.
+
+        It may have no step left to save, and must still tell followers that the run has ended.
+        Only process 0's answer counts.
+        """
         made_by = history.newest.save.program if history.newest else ()
         own = self._committer.agreement.program
         is_same_script = made_by[:1] in ((), own[:1])
@@ -198,7 +202,7 @@ class Saver:
             upload = upload or view.upload_due(step)
             if saved := everywhere or upload or view.local_due(step):
                 self._save(step, everywhere, upload, passed)
-        if self._unranked and passed.metrics is not None and not upload:
+        if self._may_warn_unranked and passed.metrics is not None and not upload:
             self._warn_unranked(step)
         if (saved or step == latest) and not view.options.enable_async_checkpointing:
             self.settle_and_raise(uploads=True)
@@ -207,7 +211,7 @@ class Saver:
         return saved
 
     def _warn_unranked(self, step: int) -> None:
-        self._unranked = False
+        self._may_warn_unranked = False
         if self._votes.saves.leads:
             logging.warning(
                 "Step %d has metrics, but is not due for the persistent tier, and only the steps "
@@ -230,6 +234,7 @@ class Saver:
         milestone = upload and (force or self.view.wanted == "keep")
         mark: UploadMark = "keep" if milestone else "due" if upload else None
         order = SaveOrder(stats, force, mark, not self.uploads.wait(0), unless_same)
+        # If a due step was skipped, this one is uploaded in its place, and so is checked in full.
         stands_in = not order.beside_upload and self.uploads.outcome(0)[0].due
         staged: StagedSave | BaseException
         try:
@@ -238,10 +243,8 @@ class Saver:
         except BaseException as error:
             # The snapshot may have failed here alone. Vote "no", or the others would wait until
             # their timeout. A lack of disk or memory is raised later, on every process alike.
-            staged, order = (
-                error,
-                order._replace(refused=not isinstance(error, OSError | MemoryError)),
-            )
+            staged = error
+            order = order._replace(refused=not isinstance(error, OSError | MemoryError))
         return self._hand_over(order, staged)
 
     def _wait_for_turn(self, stats: SaveStats, state: Any) -> None:
@@ -318,9 +321,8 @@ class Saver:
         def add() -> None:
             if self.meet(name := f"save({step}) again") is None:
                 raise CheckpointError(f"Another process did not call {name}. Call alike on all.")
-            if entry := _revisions.replaced(
-                self.ledger.history, step
-            ):  # Unless its save has failed.
+            # There is none if the first save has failed.
+            if entry := _revisions.replaced(self.ledger.history, step):
                 old = entry.save.metrics
                 whole = lambda: _revisions.merged(old, as_json())  # noqa: E731
                 if (new := group.lead("metrics", problem(step), whole, str | None)) != old:

@@ -26,7 +26,7 @@ class Template:
         self.drifted: set[_layout.Path] = set()  # The leaves whose replicas it has warned of.
         self.is_measured = False  # Whether its need has been compared with the disk.
         self.received: PieceOffsets | None = None  # Of the last save's copies or parity.
-        self.parity: Any = None  # What `_parity` keeps from save to save.
+        self.parity: Any = None  # What `make_parity` keeps from save to save.
 
     @functools.cached_property
     def samples(self) -> list[Sample]:
@@ -55,7 +55,7 @@ class SaveOrder(NamedTuple):
     """What the caller asks of the `saving` thread."""
 
     stats: SaveStats
-    force: bool
+    force: bool  # By the caller, or because the step is that of a preemption.
     upload: UploadMark
     beside_upload: bool  # This process's part of an upload was running at the snapshot.
     unless_same: bool = False  # Its step is kept already, and it is needless if nothing is new.
@@ -84,11 +84,9 @@ class Stager:
     ) -> None:
         self._local, self._topology, self._options, self._pacer = local, topology, options, pacer
         self.template: Template | None = None  # It serves until the state's structure changes.
-        self._last: tuple[str, dict[Kind, PieceMap]] = (
-            "",
-            {},
-        )  # The id and the piece maps of a save.
-        self._doubts = 0  # Of the local tier, when `_last` was read from a manifest.
+        # The id and the piece maps of the save that the next one can share with.
+        self._last: tuple[str, dict[Kind, PieceMap]] = "", {}
+        self._doubts = 0  # The local tier's count, when `_last` was read from a manifest.
         self._rotation = Rotation()
         self._snapshot: Snapshot | None = None  # Of a save that has not been committed.
         self.compares_all = False  # Whether saves compare all the replicas, until one passes.

@@ -17,7 +17,7 @@ from muster.runtime import _internal as _runtime
 
 
 class Uploader:
-    """Every process calls `start` and `finish` at the same points, and so all that use them."""
+    """`start` and `finish` are collective, and so is every method that calls them."""
 
     def __init__(
         self,

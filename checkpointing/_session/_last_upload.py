@@ -20,6 +20,7 @@ class LastUpload:
         self._tiers, self._votes, self._uploads = tiers, votes, saver.uploads
         self._key = f"muster/last-upload/{votes.job}"
         self._task = Task(saver.thread, _runtime.kept_alive()(self._upload))
+        # A process joins as soon as a peer asks for its first vote.
         assert votes.last_upload.tree
         votes.last_upload.tree.on_request = self._task.start
 

@@ -108,7 +108,7 @@ class Session:
     def leave(self) -> None:
         """Ends as after a clean exit, in the background. Safe in any thread."""
         if not self._forked:
-            self.saver.wait(0)
+            self.saver.wait(0)  # Starts a save whose caller was interrupted.
             self._end("exit", None)
             self.watch.close()
 
@@ -118,6 +118,7 @@ class Session:
         self.finish_abandoning(error)
 
     def start_abandoning(self, error: BaseException) -> None:
+        """The half that must come before an uncaught error's traceback is printed."""
         if self._forked or self not in sessions:
             return
         _runtime.note_error(error)
@@ -209,6 +210,7 @@ class Session:
         return functools.partial(self._upload_last, error, can_raise=why.startswith("close"))
 
     def _flush(self, unwinding: BaseException | None) -> BaseException | None:
+        """Uploads with all the processes, or falls back on a last upload if one does not come."""
         saver, last = self.saver, self._last_upload
         try:
             if saver.error and isinstance(saver.error.__cause__, barrier.BarrierError):

@@ -78,9 +78,8 @@ def inspect_step(store: Store, name: str, expected: int | None) -> Step:
     try:
         if not _is_committed(store, name):
             return Step(name, number)
-        with contextlib.suppress(
-            Damage
-        ):  # Most steps are whole and Muster's: that takes one request.
+        # Most steps are whole and Muster's: that takes one request.
+        with contextlib.suppress(Damage):
             return _inspect_own(store, name, expected)
         if OWN_ITEM in store.directories(name):
             return _inspect_own(store, name, expected)
