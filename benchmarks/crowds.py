@@ -23,7 +23,7 @@ import psutil
 from benchmarks import common
 from muster.launcher._agreement._launcher import Launcher
 from muster.launcher._agreement._log import RendezvousLog
-from muster.launcher._agreement._network import Network
+from muster.launcher._agreement._network import Cipher, Network
 from muster.launcher._agreement._term import LogTerm
 from muster.launcher._records import (
     FORMAT,
@@ -35,8 +35,8 @@ from muster.launcher._records import (
     LogEntry,
     Seat,
     Settings,
-    seal,
 )
+from muster.runtime._internal import identity_from, tls_context
 from muster.runtime._monitor import _wire
 from muster.runtime._monitor._clock import Clock
 from muster.runtime._monitor._hub import Hub
@@ -136,7 +136,9 @@ class Launchers(Crowd):
             self._patience.append(term.contact.patience)
             for state in ("stopping", "ready"):
                 report = HostReport(state, 1, True, cause=cause if n < failing else None)
-                self._sealed[n, state] = seal(KEY, Envelope(entry.job, entry.index, host, report))
+                self._sealed[n, state] = Cipher(KEY).encrypt(
+                    Envelope(entry.job, entry.index, host, report)
+                )
         self._states, self._heard, self.seated = {}, {}, {}
         self.reports = self.silence = 0
 
@@ -196,9 +198,12 @@ def leader(args):
     common.print_table("From a failure until every launcher has its next seat", headers, rows)
 
 
+IDENTITY = identity_from(b"key")
+
+
 async def serve_hub(pipe, size):
     clock = Clock()
-    pipe.send(await Hub(size, "token", clock).listen(LOOPBACK))
+    pipe.send(await Hub(size, IDENTITY, clock).listen(LOOPBACK))
     while True:
         clock()  # As its monitor does.
         await asyncio.sleep(0.1)
@@ -218,9 +223,10 @@ class Monitors(Crowd):
 
     def connect(self, port):
         for n in range(self.size):
-            self.add(link := socket.create_connection((LOOPBACK, port)))
+            plain = socket.create_connection((LOOPBACK, port))
+            self.add(link := tls_context(IDENTITY, is_server=False).wrap_socket(plain))
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.send(_wire.encode("hello", token="token", process=n, host=f"node{n}") + self.PING)
+            link.send(_wire.encode("hello", process=n, host=f"node{n}") + self.PING)
 
     def ping(self, n):
         if self.sockets[n].fileno() >= 0:

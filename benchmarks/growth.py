@@ -19,9 +19,10 @@ from benchmarks.systems import open_system
 from muster import barrier
 from muster.checkpointing import _history, _layout
 from muster.checkpointing._peers import _tree
-from muster.checkpointing._peers._transport import Client, Server
+from muster.checkpointing._peers._transport import Client, Pass, Server
 from muster.checkpointing._session import _survey
 from muster.runtime import _jax
+from muster.runtime._internal import identity_from
 from tests.barrier import simulation
 from tests.checkpointing import large_job
 
@@ -172,6 +173,9 @@ def hosts(_):
     common.print_table("Simulated hosts, and what each reads", headers + sizes, rows)
 
 
+PASS = Pass(identity_from(b"key"), "manager")
+
+
 def measure_votes(size):
     """Each member has its own client of the real service, its own server and its own tree."""
     job, trees, servers, clients = simulation.Job(size), {}, {}, {}
@@ -180,12 +184,12 @@ def measure_votes(size):
 
     def client(own, other):
         if (own, other) not in clients:
-            clients[own, other] = Client(f"process {other}", tuple(addresses[other]), b"key", 60)
+            clients[own, other] = Client(f"process {other}", tuple(addresses[other]), PASS, 60)
         return clients[own, other]
 
     for i in job.members:
         trees[i] = _tree.Tree("vote", (i, size), functools.partial(client, i), lambda: None)
-        servers[i] = Server("127.0.0.1", b"key", 60, trees[i].answer)
+        servers[i] = Server("127.0.0.1", PASS, 60, trees[i].answer)
     shares = barrier.all_gather([[i, *server.address] for i, server in servers.items()])
     addresses = {i: address for share in shares.values() for i, *address in share}
 

@@ -37,6 +37,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
+            # kubectl create secret generic train --from-literal=key="$(openssl rand -hex 32)"
+            - name: MUSTER_SECRET
+              valueFrom:
+                secretKeyRef: { name: train, key: key }
           resources:
             limits: { nvidia.com/gpu: 8 }
           volumeMounts:

@@ -28,7 +28,7 @@ from muster.launcher._agreement import (
 )
 from muster.launcher._keeper import Printer, ProcessKeeper, Program
 from muster.launcher._records import Settings
-from muster.runtime._internal import Clock, cache_variables
+from muster.runtime._internal import SECRET, Clock, cache_variables
 
 
 def launch_name(environ: Mapping[str, str], arguments: Sequence[str]) -> str:
@@ -84,8 +84,6 @@ async def _run(
         loop.add_signal_handler(number, on_signal, number)
     with contextlib.ExitStack() as stack:
         printer = stack.enter_context(contextlib.closing(Printer(say)))
-        keeper = ProcessKeeper(program, settings.processes, address is None, changed, printer)
-        stack.callback(keeper.close)
         try:
             secret = await job_secret(files, settings.jitter())
             key = hmac.digest(secret, os.fsencode(settings.shape), "sha256")
@@ -95,6 +93,11 @@ async def _run(
             entry = await join(log, settings, me, printer.say)
         except asyncio.CancelledError as signalled:
             return 128 + int(signalled.args[0])
+        # The processes' certificates follow from this. It holds for this job alone.
+        theirs = {SECRET: hmac.new(key, f"processes of {entry.job}".encode(), "sha256").hexdigest()}
+        program = program._replace(environment={**(program.environment or {}), **theirs})
+        keeper = ProcessKeeper(program, settings.processes, address is None, changed, printer)
+        stack.callback(keeper.close)
         launcher = Launcher(settings, me, entry, log, keeper, network.send, printer.say, Clock())
         stack.callback(asyncio.create_task(network.serve(launcher.receive)).cancel)
         return await launcher.run()

@@ -8,7 +8,16 @@ from typing import Any
 import jax
 from absl import logging
 
-from muster.runtime import _compilation, _jax, _launchers, _monitored, _rendezvous, _spare, _text
+from muster.runtime import (
+    _compilation,
+    _identity,
+    _jax,
+    _launchers,
+    _monitored,
+    _rendezvous,
+    _spare,
+    _text,
+)
 from muster.runtime._checks import check_integer
 from muster.runtime._spare import Point
 
@@ -147,8 +156,10 @@ def _connect(
     local = host in _LOOPBACKS
     # Other launchers may tell process 0 a loopback address, and the other hosts a real one.
     private = local and (by_muster or not (launch and launch.spread))
-    if private and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
-        # The service has no password, and JAX would offer it on every interface.
+    # Behind NAT, the address that `muster run` announces is not one that the host can listen on.
+    is_only_address = private or (by_muster and rank == 0 and _rendezvous.is_own(host))
+    if is_only_address and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
+        # The service may have no password, and JAX would offer it on every interface.
         jax_kwargs.setdefault("coordinator_bind_address", address)
     if rank and (local or by_muster):
         # A gRPC client that comes a millisecond too soon waits a second to try again.
@@ -159,7 +170,11 @@ def _connect(
 def _start(
     address: str | None, size: int | None, rank: int | None, jax_kwargs: dict[str, Any]
 ) -> None:
-    private = str(jax_kwargs.get("coordinator_bind_address")).rpartition(":")[0] in _LOOPBACKS
-    with _monitored.failing_fast(bind=_rendezvous.LOOPBACK if private else ""):
+    bound = str(jax_kwargs.get("coordinator_bind_address")).rpartition(":")[0].strip("[]")
+    is_only_address = address and jax_kwargs.get("coordinator_bind_address") == address
+    if not any(name.startswith("mtls_") for name in jax_kwargs):
+        jax_kwargs = jax_kwargs | _identity.coordinator_credentials()
+    hub = _rendezvous.LOOPBACK if bound in _LOOPBACKS else bound if is_only_address else ""
+    with _monitored.failing_fast(bind=hub):
         jax.distributed.initialize(address, size, rank, **jax_kwargs)
     _compilation.decide_before_compiling()

@@ -123,6 +123,11 @@ def skip_teardown() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # So not even finalisation frees them.
 
 
+def lacks_mutual_tls() -> bool:
+    """Whether this release can give its coordinator mutual TLS, and the user has not."""
+    return hasattr(jax.config, "jax_mtls_cert_file") and not option("jax_mtls_cert_file")
+
+
 def backend_started() -> bool:
     # Not `backends_are_initialized`: it takes a lock that is held while peers are awaited.
     return xla_bridge._default_backend is not None

@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import pathlib
-import secrets
 import select
 import signal
 import socket
@@ -18,7 +17,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from muster.runtime import _jax, _lifecycle, _monitor, _rendezvous, _spare
+from muster.runtime import _identity, _jax, _lifecycle, _monitor, _rendezvous, _spare, _tls
 from muster.runtime._lifecycle import is_interactive
 from muster.runtime._text import describe_error
 
@@ -58,7 +57,7 @@ class _Link:
         self._crashed = self._finished = False
         self._outermost = [None, *_main_frames()][-1]
         self._socket, theirs = socket.socketpair()
-        stacks = _monitor.memory_file()
+        stacks = _tls.memory_file()
         faulthandler.register(_monitor.STACK_SIGNAL, stacks, all_threads=False)
         passed = [theirs.fileno(), _page, stacks, *([_launcher.reports] if _launcher else [])]
         numbers = [theirs.fileno(), os.getpid(), _page, stacks, passed[3] if _launcher else -1]
@@ -102,28 +101,42 @@ class _Link:
     def follow_job(self, patience: float) -> None:
         """Joins the other monitors once there is a job, and leaves them when it is shut down."""
         service = _jax.coordinator() if _jax.is_connected() else None
-        if self._finished or service is self._joined or (service and service is _parents_service):
+        if self._finished or (service and service is _parents_service):
+            return
+        if service is self._joined:
+            with contextlib.suppress(_jax.ServiceError, ValueError):
+                if service:
+                    _identity.enrol(service).certify_others()  # Some may have come late.
             return
         if self._joined:
             self._joined = None
             self._send("leave")
         if service and service.size > 1:
-            with contextlib.suppress(_jax.ServiceError):
+            # A manager raises what is wrong with the identity, since it cannot do without one.
+            with contextlib.suppress(_jax.ServiceError, ValueError):
                 self._join(service, patience)
 
     def _join(self, service: _jax.Coordinator, patience: float) -> None:
-        address = service.address.rpartition(":")[0].strip("[]")
+        address, enrolment = (
+            service.address.rpartition(":")[0].strip("[]"),
+            _identity.enrol(service),
+        )
+        if not (identity := enrolment.identity(patience)):
+            return
         if service.service_id == 0:
             direct = ""  # A Kubernetes Service or a NAT forwards only the coordinator's own port.
             with contextlib.suppress(OSError):
                 direct = "" if _rendezvous.is_own(address) else _rendezvous.route_to(address)
-            token, address, progress_page.port = secrets.token_hex(16), "127.0.0.1", 0
-            self._send("host", size=service.size, token=token, bind=self.bind)
+            address, progress_page.port = self.bind or "127.0.0.1", 0
+            self._send("host", size=service.size, identity=identity, bind=self.bind)
             deadline = time.monotonic() + 60
             while not progress_page.port and time.monotonic() < deadline:
                 time.sleep(0.002)
-            hub = {"port": progress_page.port, "token": token, "host": socket.gethostname()}
+            hub = {"port": progress_page.port, "host": socket.gethostname()}
             service.set(_KEY, json.dumps(hub | {"direct": direct}).encode())
+            deadline = time.monotonic() + min(patience, _POLL)  # After that, the thread signs.
+            while not enrolment.certify_others() and time.monotonic() < deadline:
+                time.sleep(0.002)
         elif found := service.get(_KEY, patience):
             hub = json.loads(found)
             address = hub.pop("direct") or address
@@ -131,7 +144,7 @@ class _Link:
             return
         survives = bool(_jax.option("jax_enable_recoverability")) or not self.fails_fast
         place = {"process": service.service_id, "size": service.size, "address": address}
-        self._send("join", survives=survives, **place, **hub)
+        self._send("join", survives=survives, identity=identity, **place, **hub)
         self._joined = service
 
     def note_error(self, error: BaseException, uncaught: bool) -> None:

@@ -19,6 +19,7 @@ from muster.runtime import _rendezvous
 
 ROOT = pathlib.Path(__file__).parent.parent
 MUSTER = [sys.executable, "-m", "muster.cli"]
+STRONG_SECRET = "0123456789abcdefghijklmnopqrstuv"
 ONE_DEVICE = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 WITH_TESTS = {"PYTHONPATH": str(ROOT)}  # For a script that imports from `tests`.
 SOAK = bool(os.environ.get("MUSTER_TEST_SOAK"))  # `make soak` sets it. Sweeps then skip nothing.

@@ -56,6 +56,8 @@ class LocalCheckpointOptions:
             a subnet, such as "10.1.0.0/16". By default, the one that reaches the coordinator.
         staging_bytes: How much of each accelerator's data may be in host memory on its way to the
             slot. A save of more goes in waves. By default, a quarter of XLA's cap on pinned memory.
+        encrypt: If False, what goes between hosts is not encrypted, which saves CPU on a network
+            that you trust. Both ends still prove that they belong to the job.
     """
 
     save_interval_steps: int = 1
@@ -67,10 +69,12 @@ class LocalCheckpointOptions:
     interface: str | None = None
     staging_bytes: int | None = None
     parity: int | None = None
+    encrypt: bool = True
 
     def __post_init__(self) -> None:
         _clean(self, _count, "save_interval_steps", "max_to_keep", "copies")
         _clean(self, _optional_count, "staging_bytes")
+        _clean(self, lambda _, value: bool(value), "encrypt")
         if self.parity is not None:
             _clean(self, lambda name, value: check_integer(name, value, 2), "parity")
             if self.copies > 2:

@@ -6,7 +6,6 @@ It moves bytes and ballots, and does not know what a save is for.
 from muster.checkpointing._peers._group import (
     Group,
     SharedError,
-    Via,
     attempt,
     cause,
     failure,

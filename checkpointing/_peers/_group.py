@@ -1,7 +1,6 @@
 """The processes of a job, as they vote and share their errors."""
 
 import contextlib
-import enum
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -24,14 +23,6 @@ U = TypeVar("U")
 Kinds = Sequence[type[Exception]]  # Of errors, the gravest first. The last stands for all others.
 
 _USUAL: Kinds = Permanent, CheckpointError
-
-
-class Via(enum.Flag):
-    """How ballots travel."""
-
-    BARRIER = enum.auto()  # Through the coordinator. It can tell where a missing process is.
-    TREE = enum.auto()  # Along a tree of peers, at a cost that does not grow with the job.
-    BOTH = BARRIER | TREE  # The processes meet at a barrier, and the ballots take the tree.
 
 
 class MissedVoteError(barrier.BarrierError):
@@ -88,10 +79,11 @@ class Group:
         make_tree: Callable[[Callable[[], None]], Tree] | None = None,
         members: Sequence[int] | None = None,
     ) -> None:
-        """Votes at barriers in `scope`, unless a call says otherwise.
+        """At each vote the processes meet at a barrier in `scope`, which can say who is missing.
 
-        With no scope, every vote takes the tree. That works even after a process has been
-        interrupted between two barriers, or has shut down JAX's distributed runtime.
+        The ballots then go along the tree, encrypted, and at a cost that does not grow with the
+        job. With no tree they go through the coordinator. With no scope there is no barrier, and
+        that works even after a process has been interrupted, or has shut JAX's runtime down.
         """
         self._coordinator, self.scope, self._members = _runtime.coordinator(), scope, members
         everyone = range(self._coordinator.size if self._coordinator else 1)
@@ -127,13 +119,16 @@ class Group:
         ballot: T | None,
         kind: type[T],
         timeout: float | None = None,
-        via: Via = Via.BARRIER,
+        meet: bool = True,
     ) -> list[tuple[int, T]]:
-        """The distinct ballots, each with one process that cast it. None abstains."""
+        """The distinct ballots, each with one process that cast it. None abstains.
+
+        Processes that have only just met need not `meet` again.
+        """
         self.check()
         if self.size == 1:
             return [] if ballot is None else [(self.index, ballot)]
-        ballots = self._exchange(name, msgspec.to_builtins(ballot), timeout or self.timeout, via)
+        ballots = self._exchange(name, msgspec.to_builtins(ballot), timeout or self.timeout, meet)
         return [(p, msgspec.convert(cast, kind, str_keys=True)) for p, cast in ballots]
 
     def share(
@@ -143,11 +138,11 @@ class Group:
         error: Exception | None,
         kinds: Kinds = _USUAL,
         timeout: float | None = None,
-        via: Via = Via.BARRIER,
+        meet: bool = True,
     ) -> tuple[Any, Blame | None]:
         """Gives every process the leader's value, as plain data, and the errors of all."""
         own = _Result(msgspec.to_builtins(value), SharedError.of(error, kinds))
-        votes = self.vote(name, None if own == _Result() else own, _Result, timeout, via)
+        votes = self.vote(name, None if own == _Result() else own, _Result, timeout, meet)
         blame = gravest(((process, result.error) for process, result in votes), kinds)
         return votes[0][1].value if votes else None, blame
 
@@ -162,7 +157,7 @@ class Group:
         problem: str,
         timeout: float | None = None,
         around_vote: contextlib.AbstractContextManager[None] | None = None,
-        via: Via = Via.BARRIER,
+        meet: bool = True,
     ) -> Iterator[None]:
         """If the block raises on any process, raises `problem` with the cause on all of them."""
         error = None
@@ -171,7 +166,7 @@ class Group:
         except Exception as caught:
             error = caught
         with around_vote or contextlib.nullcontext():
-            _, blame = self.share(name, None, error, _USUAL, timeout, via)
+            _, blame = self.share(name, None, error, _USUAL, timeout, meet)
         self.raise_for(blame, problem, error)
 
     def lead(self, name: str, problem: str, produce: Callable[[], T], kind: Any) -> T:
@@ -213,36 +208,43 @@ class Group:
         except CheckpointError as shared:
             raise shared from error or shared.__cause__
 
-    def _exchange(self, name: str, ballot: Any, timeout: float, via: Via) -> list[tuple[int, Any]]:
-        own = [] if ballot is None else [(self.index, ballot)]
-        if self.scope is None:
-            return self._round(own, _tree.distinct, True, timeout)
-        if via == Via.BARRIER:
+    def _exchange(self, name: str, ballot: Any, timeout: float, meet: bool) -> Cast:
+        if not self.tree:
             return self._in_scope(lambda: _barrier.vote(ballot, name, timeout, self._members))
-        if via == Via.BOTH:
-            self._in_scope(lambda: barrier.wait(name, timeout=timeout))
-        try:
-            return self._round(own, _tree.distinct, True, self.timeout)
-        except (Unreachable, barrier.BarrierError) as error:
-            raise MissedVoteError(f"The vote {name!r} has failed: {error}") from error
+        own = [] if ballot is None else [(self.index, ballot)]
+        return self._round(name, own, _tree.distinct, True, timeout, meet)
 
     def _in_scope(self, work: Callable[[], T]) -> T:
         assert self.scope is not None
         return _barrier.run_in_scope(self.scope, work)
 
-    def _round(self, own: Cast, join: Callable[[Cast], Cast], share: bool, timeout: float) -> Cast:
+    def _round(
+        self,
+        name: str,
+        own: Cast,
+        join: Callable[[Cast], Cast],
+        share: bool,
+        timeout: float,
+        meet: bool = True,
+    ) -> Cast:
         assert self.tree
+        if self.scope is None:
+            try:
+                return self.tree.round(own, join, share, timeout)
+            except BaseException as error:
+                self.abandon(error)  # Its peers can learn of this in no other way.
+                raise
+        if meet:
+            self._in_scope(lambda: barrier.wait(name, timeout=timeout))
         try:
-            return self.tree.round(own, join, share, timeout)
-        except BaseException as error:
-            if self.scope is None:  # Its peers can learn of this in no other way.
-                self.abandon(error)
-            raise
+            return self.tree.round(own, join, share, self.timeout)
+        except (Unreachable, barrier.BarrierError) as error:
+            raise MissedVoteError(f"The vote {name!r} has failed: {error}") from error
 
     def _collect(self, name: str, value: Any, timeout: float) -> list[Any]:
         """Gives process 0 every process's value, and the others nothing."""
-        if self.scope is None:
-            values = dict(self._round([(self.index, value)], list, False, timeout))
+        if self.tree:
+            values = dict(self._round(name, [(self.index, value)], list, False, timeout))
             return [values[process] for process in sorted(values)]
         unique = self._in_scope(lambda: barrier.unique_name(f"{name} key"))
         key, coordinator = f"muster/collected/{unique}", self._coordinator

@@ -15,7 +15,7 @@ from muster.checkpointing._peers import _slot_access
 from muster.checkpointing._peers._group import Group
 from muster.checkpointing._peers._slot_access import Peer
 from muster.checkpointing._peers._topology import Topology
-from muster.checkpointing._peers._transport import Client, Reply, Server
+from muster.checkpointing._peers._transport import Client, Pass, Reply, Server
 from muster.checkpointing._peers._tree import Tree
 from muster.checkpointing._reading import Source
 from muster.runtime import _internal as _runtime
@@ -35,10 +35,11 @@ class Peers:
     """It looks a process up when it first needs it. Only process 0 knows them all."""
 
     def __init__(
-        self, group: Group, job: str, topology: Topology, secret: bytes, local: LocalTier
+        self, group: Group, job: str, topology: Topology, encrypt: bool, local: LocalTier
     ) -> None:
         """Collective."""
-        self.topology, self._index, self._secret = topology, topology.index, secret
+        self.topology, self._index = topology, topology.index
+        self._job, self._encrypt = job, encrypt
         self._local, self._own = local, OwnSlots(local)
         self.stall = min(group.timeout / 4, _LONGEST_STALL)  # Seconds that a peer may be silent.
         # What this process answers besides requests for its slots, by the request's "ask".
@@ -61,7 +62,12 @@ class Peers:
     def _listen(self) -> PeerAddress:
         if not (coordinator := self._group.coordinator):
             return PeerAddress("", 0, socket.gethostname())
-        self._server = Server(self.topology.address, self._secret, self.stall, self._answer)
+        # Every process has asked for its certificate before the vote that came last.
+        (enrolment := _runtime.enrol(coordinator)).certify_others()
+        if not (identity := enrolment.identity(self._group.timeout)):
+            raise TimeoutError("process 0 has not signed this process's certificate")
+        self._pass = Pass(identity, self._job, self._encrypt)
+        self._server = Server(self.topology.address, self._pass, self.stall, self._answer)
         own = self._addresses[self._index] = PeerAddress(
             *self._server.address, socket.gethostname()
         )
@@ -107,9 +113,7 @@ class Peers:
 
     def _client(self, process: int) -> Client:
         if process not in self._clients:
-            client = Client(
-                f"process {process}", self.address(process)[:2], self._secret, self.stall
-            )
+            client = Client(f"process {process}", self.address(process)[:2], self._pass, self.stall)
             self._clients.setdefault(process, client)
         return self._clients[process]
 

@@ -1,17 +1,18 @@
 """Host-to-host transfers over TCP. See "Trust model" in docs/architecture.md.
 
-Both ends first prove that they hold the job's secret. Then a request is a JSON message, and its
-reply is a JSON message followed by raw bytes, which go from file to socket to destination with no
-copy in between.
+Both ends first prove by TLS that they belong to the job. Then a request is a JSON message, and its
+reply is a JSON message followed by raw bytes. A connection that needs no encryption leaves TLS
+after the handshake, and its bytes go from file to socket to destination with no copy in between.
 """
 
 import contextlib
-import hmac
+import ipaddress
 import json
 import os
-import secrets
+import select
 import selectors
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -24,18 +25,31 @@ from muster.barrier import _internal as _barrier
 from muster.checkpointing import _base
 from muster.checkpointing._base import Damage, Silent, Unreachable
 from muster.checkpointing._local import fill_buffers
-from muster.runtime._internal import describe_error
+from muster.runtime._internal import Identity, describe_error, tls_context
 
 LARGEST_MESSAGE = 1 << 20
 MOST_STRANGERS = 256  # Connections before their handshake. Beyond this, the oldest is closed.
 HANDSHAKE_SECONDS = 10.0
 
-_NONCE = _PROOF = 32
+_CHUNK = 256 << 10  # Bytes of a file that are encrypted while they are still in the cache.
 _ATTEMPTS = 3
 _BROKEN = (OSError, EOFError, ValueError, RecursionError)  # What ends a served connection.
 
 Address = tuple[str, int]
 T = TypeVar("T")
+
+
+class Pass(NamedTuple):
+    """What admits a process to the servers of one manager."""
+
+    identity: Identity
+    manager: str  # Its id. An address may be used again by a later one.
+    encrypt: bool = True
+
+    def may_skip_encryption(self, connection: socket.socket) -> bool:
+        """Bytes between two addresses that are equal, or loopback, never leave the machine."""
+        own, other = connection.getsockname()[0], connection.getpeername()[0]
+        return not self.encrypt or own == other or ipaddress.ip_address(other).is_loopback
 
 
 class _Preamble(msgspec.Struct):
@@ -57,7 +71,28 @@ class Reply(NamedTuple):
 
 
 def _receive_into(connection: socket.socket, buffers: list[memoryview]) -> None:
-    fill_buffers(lambda some: connection.recvmsg_into(some, 0, socket.MSG_WAITALL)[0], buffers)
+    if not isinstance(connection, ssl.SSLSocket):
+        flags = socket.MSG_WAITALL
+        return fill_buffers(lambda some: connection.recvmsg_into(some, 0, flags)[0], buffers)
+    for buffer in buffers:  # TLS gives one record of 16 KiB at a time.
+        while size := len(buffer):
+            if not (count := connection.recv_into(buffer, size)):
+                raise EOFError("the data ended early")
+            buffer = buffer[count:]
+
+
+def _send_span(connection: socket.socket, descriptor: int, offset: int, count: int) -> None:
+    is_encrypted = isinstance(connection, ssl.SSLSocket)
+    chunk = memoryview(bytearray(min(count, _CHUNK) * is_encrypted))
+    while count:
+        if is_encrypted:
+            sent = os.preadv(descriptor, [chunk[:count]], offset)
+            connection.sendall(chunk[:sent])
+        else:
+            sent = os.sendfile(connection.fileno(), descriptor, offset, count)
+        if not sent:
+            raise EOFError
+        offset, count = offset + sent, count - sent
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
@@ -78,36 +113,36 @@ def _receive_message(connection: socket.socket) -> Any:
     return json.loads(_receive(connection, size))
 
 
-def _configure(connection: socket.socket, option: int, stall: float) -> None:
-    """Leaves the timeout to the kernel, so that one call can move a whole batch."""
-    connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def _after_handshake(connection: ssl.SSLSocket, is_plain: bool, stall: float) -> socket.socket:
+    """A plain one leaves its timeout to the kernel, so that one call can move a whole batch."""
+    if not is_plain:
+        return connection
+    plain = socket.socket(fileno=connection.detach())
+    plain.settimeout(None)
     limit = struct.pack("ll", *divmod(max(1, int(stall * 1e6)), 10**6))
-    for direction in {option, socket.SO_SNDTIMEO}:
-        connection.setsockopt(socket.SOL_SOCKET, direction, limit)
+    for direction in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+        plain.setsockopt(socket.SOL_SOCKET, direction, limit)
+    return plain
 
 
-def _proof(secret: bytes, role: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(secret, role + nonces, "sha256")
-
-
-class _Stranger(NamedTuple):
-    nonce: bytes
-    received: bytearray
-    deadline: float
+def _await_request(connection: socket.socket) -> None:
+    """With no timeout, since a client keeps its connection for the next save."""
+    if not (isinstance(connection, ssl.SSLSocket) and connection.pending()):
+        news = select.poll()
+        news.register(connection, select.POLLIN)
+        news.poll()
 
 
 class Server:
-    def __init__(
-        self, host: str, secret: bytes, stall: float, answer: Callable[[Any], Reply]
-    ) -> None:
-        self._secret, self._stall, self._answer = secret, stall, answer
+    def __init__(self, host: str, own: Pass, stall: float, answer: Callable[[Any], Reply]) -> None:
+        self._pass, self._stall, self._answer = own, stall, answer
+        self._tls = tls_context(own.identity, is_server=True)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=4096)
         self._listener.setblocking(False)
         self.address: Address = self._listener.getsockname()[:2]
         self._wake, self._woken = socket.socketpair()
-        self._strangers: dict[socket.socket, _Stranger] = {}
+        self._strangers: dict[ssl.SSLSocket, float] = {}  # With the deadline of each.
         self._admitted: set[socket.socket] = set()
         self._selector = selectors.DefaultSelector()
         self._thread = _barrier.start_thread(self._admit, "server")
@@ -130,11 +165,8 @@ class Server:
                         self._serve_once(connection)
                 if self._listener in ready:
                     self._greet()
-                for connection, stranger in list(self._strangers.items()):
-                    if (
-                        len(self._strangers) > MOST_STRANGERS
-                        or time.monotonic() > stranger.deadline
-                    ):
+                for connection, deadline in list(self._strangers.items()):
+                    if len(self._strangers) > MOST_STRANGERS or time.monotonic() > deadline:
                         self._forget(connection).close()
             for key in list(selector.get_map().values()):
                 watched: Any = key.fileobj
@@ -143,55 +175,47 @@ class Server:
 
     def _greet(self) -> None:
         try:
-            connection, _ = self._listener.accept()
+            accepted, _ = self._listener.accept()
+            accepted.setblocking(False)
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = self._tls.wrap_socket(accepted, True, do_handshake_on_connect=False)
         except OSError:
             time.sleep(0.01)  # Out of descriptors, perhaps.
             return
-        connection.setblocking(False)
-        nonce = secrets.token_bytes(_NONCE)
-        self._strangers[connection] = _Stranger(
-            nonce, bytearray(), time.monotonic() + HANDSHAKE_SECONDS
-        )
+        self._strangers[connection] = time.monotonic() + HANDSHAKE_SECONDS
         self._selector.register(connection, selectors.EVENT_READ)
-        with contextlib.suppress(OSError):
-            connection.send(nonce)
 
-    def _forget(self, connection: socket.socket) -> socket.socket:
+    def _forget(self, connection: ssl.SSLSocket) -> ssl.SSLSocket:
         self._selector.unregister(connection)
         del self._strangers[connection]
         return connection
 
-    def _hear(self, connection: socket.socket) -> None:
-        nonce, received, _ = self._strangers[connection]
-        data = b""
-        with contextlib.suppress(OSError):
-            data = connection.recv(_NONCE + _PROOF - len(received))
-        received += data
-        if data and len(received) < _NONCE + _PROOF:
-            return
-        self._forget(connection)
-        nonces = nonce + bytes(received[:_NONCE])
-        if hmac.compare_digest(received[_NONCE:], _proof(self._secret, b"client", nonces)):
-            self._welcome(connection, nonces)
-        else:
-            connection.close()
-
-    def _welcome(self, connection: socket.socket, nonces: bytes) -> None:
-        self._admitted.add(connection)
+    def _hear(self, connection: ssl.SSLSocket) -> None:
+        """Goes on with a handshake, which ends with one record in which the client says hello."""
         try:
-            _configure(connection, socket.SO_SNDTIMEO, self._stall)
-            connection.sendall(_proof(self._secret, b"server", nonces))
-            _barrier.start_thread(lambda: self._serve(connection), "transfer")
-        except OSError:
-            self._dismiss(connection)
+            connection.do_handshake()
+            manager, is_plain = json.loads(connection.recv(256))
+            if manager != self._pass.manager:
+                return self._forget(connection).close()
+            is_plain = bool(is_plain) and self._pass.may_skip_encryption(connection)
+            connection.settimeout(self._stall)
+            _send_message(connection, is_plain)
+        except ssl.SSLWantReadError:
+            return
+        except _BROKEN:
+            return self._forget(connection).close()
+        admitted = _after_handshake(self._forget(connection), is_plain, self._stall)
+        self._admitted.add(admitted)
+        try:
+            _barrier.start_thread(lambda: self._serve(admitted), "transfer")
         except RuntimeError:  # Python 3.12 starts no thread while it exits, so this one serves.
-            _configure(connection, socket.SO_RCVTIMEO, self._stall)
-            self._selector.register(connection, selectors.EVENT_READ)
+            self._selector.register(admitted, selectors.EVENT_READ)
 
     def _serve(self, connection: socket.socket) -> None:
         try:
             with contextlib.suppress(*_BROKEN):
                 while True:
+                    _await_request(connection)
                     self._reply(connection, _receive_message(connection))
         finally:
             self._dismiss(connection)
@@ -217,11 +241,8 @@ class Server:
         try:
             size = len(data) + sum(count for _, _, count in spans)
             _send_message(connection, _Preamble(name, size), data)
-            for descriptor, offset, count in spans:
-                while count:
-                    if not (sent := os.sendfile(connection.fileno(), descriptor, offset, count)):
-                        raise EOFError
-                    offset, count = offset + sent, count - sent
+            for span in spans:
+                _send_span(connection, *span)
         finally:
             done()
 
@@ -237,15 +258,16 @@ class Server:
 def _interrupt(connection: socket.socket) -> None:
     """Ends a connection. Closing it is not enough while a forked child has it open too."""
     with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+        # Not a TLS socket's own method, after which another thread would send in the clear.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 class Client:
     """Requests to one peer. Safe in several threads, each of which gets its own connection."""
 
-    def __init__(self, who: str, address: Address, secret: bytes, stall: float) -> None:
+    def __init__(self, who: str, address: Address, own: Pass, stall: float) -> None:
         self._who = f"{who} at {address[0]}:{address[1]}"
-        self._address, self._secret, self._stall = address, secret, stall
+        self._address, self._pass, self._stall = address, own, stall
         self._idle: list[socket.socket] = []
         self._busy: set[socket.socket] = set()
 
@@ -295,29 +317,40 @@ class Client:
     @contextlib.contextmanager
     def _connection(self) -> Iterator[socket.socket]:
         try:
-            connection, fresh = self._idle.pop(), False
+            connection = self._idle.pop()
         except IndexError:
-            connection, fresh = socket.create_connection(self._address, self._stall), True
+            connection = self._connect()
+        with self._using(connection):
+            yield connection
+        self._idle.append(connection)
+
+    @contextlib.contextmanager
+    def _using(self, connection: socket.socket) -> Iterator[None]:
         self._busy.add(connection)
         try:
-            if fresh:
-                self._shake_hands(connection)
-            yield connection
+            yield
         except BaseException:
             connection.close()
             raise
         finally:
             self._busy.discard(connection)
-        self._idle.append(connection)
 
-    def _shake_hands(self, connection: socket.socket) -> None:
-        _configure(connection, socket.SO_RCVTIMEO, self._stall)
-        own = secrets.token_bytes(_NONCE)
-        nonces = _receive(connection, _NONCE) + own
-        connection.sendall(own + _proof(self._secret, b"client", nonces))
-        expected = _proof(self._secret, b"server", nonces)
-        if not hmac.compare_digest(_receive(connection, _PROOF), expected):
-            raise ValueError("it does not hold the job's secret")
+    def _connect(self) -> socket.socket:
+        opened = socket.create_connection(self._address, self._stall)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tls = tls_context(self._pass.identity, is_server=False)
+        with self._using(connection := tls.wrap_socket(opened, do_handshake_on_connect=False)):
+            try:
+                connection.do_handshake()
+            except ssl.SSLCertVerificationError as error:
+                raise ValueError(
+                    "its certificate is not of this job. If you set MUSTER_SECRET, give every "
+                    "process the same"
+                ) from error
+            is_plain = self._pass.may_skip_encryption(connection)
+            connection.sendall(_base.dump_json([self._pass.manager, is_plain]))
+            is_plain &= _receive_message(connection) is True
+        return _after_handshake(connection, is_plain, self._stall)
 
     def close(self) -> None:
         """Drops the connections. A later request opens a new one."""

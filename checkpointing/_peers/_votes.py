@@ -31,7 +31,7 @@ class Votes:
         group = functools.partial(Group, opening.timeout, opening.store_timeout)
         self.saves = group(opening.scope, functools.partial(peers.tree, "vote"))
         # An upload can end after a process has left the saves.
-        self.uploads = group((*outer, f"{name} uploads"))
+        self.uploads = group((*outer, f"{name} uploads"), functools.partial(peers.tree, "uploads"))
         self.early_upload = group(None, functools.partial(peers.tree, "early"))
         self.last_upload = group(None, functools.partial(peers.tree, "last"))
         self.job, self._numbers, self._peers = job, itertools.count(), peers

@@ -13,7 +13,7 @@ from muster.checkpointing._base import BadNumbers, CheckpointError, CheckpointMa
 from muster.checkpointing._history import History, SaveInfo, UploadMark
 from muster.checkpointing._layout import Description, Encoded
 from muster.checkpointing._local import Manifest
-from muster.checkpointing._peers import SharedError, Via, Votes, gravest
+from muster.checkpointing._peers import SharedError, Votes, gravest
 from muster.checkpointing._pytree import Plan
 from muster.checkpointing._save import _checks, _redundancy, _revisions, _stages
 from muster.checkpointing._save._slots import Disk
@@ -89,7 +89,7 @@ class Agreement:
         """
         self._votes.next_id()  # A process that is in a save takes an id, so this one must too.
         own = Ballot(call=call, argument=argument)
-        votes = self._votes.saves.vote("agree", own, Ballot, timeout, Via.BOTH)
+        votes = self._votes.saves.vote("agree", own, Ballot, timeout)
         alike = all(ballot.call == call for _, ballot in votes)
         return [ballot.argument for _, ballot in votes] if alike else None
 
@@ -104,7 +104,7 @@ class Agreement:
         own = replace(own, step=step, force=order.force, refused=order.refused, upload=order.upload)
         self.was_due = bool(order.upload)  # For a vote that times out, and so shows no ballots.
 
-        def offer_and_vote(name: str, staged: StagedSave | BaseException, via: Via) -> AgreedSave:
+        def offer_and_vote(name: str, staged: StagedSave | BaseException) -> AgreedSave:
             try:
                 if isinstance(staged, StagedSave):
                     ballot = self._offer(order, staged, history, save, own)
@@ -114,16 +114,16 @@ class Agreement:
                 cause = self._disk.explained(self._stager.template, staged)
                 ballot = replace(own, error=SharedError.of(cause, _KINDS))
             with _base.phase(order.stats, "agree"):
-                votes = group.vote(name, ballot, Ballot, None, via)
+                votes = group.vote(name, ballot, Ballot)
             is_save = not any(cast.call for _, cast in votes)
             self.was_due = is_save and any(cast.upload and not cast.refused for _, cast in votes)
             self._check(step, votes, staged if isinstance(staged, BaseException) else None)
             assert isinstance(staged, StagedSave) and staged.slot.manifest
             return AgreedSave(staged, staged.slot.manifest, [ballot for _, ballot in votes])
 
-        agreed = offer_and_vote("agree", staged, Via.BOTH)
+        agreed = offer_and_vote("agree", staged)
         if len({ballot.tree for ballot in agreed.ballots}) > 1:
-            agreed = offer_and_vote("agree on stages", self._join(agreed.staged, step), Via.BARRIER)
+            agreed = offer_and_vote("agree on stages", self._join(agreed.staged, step))
         _, manifest, ballots = agreed
         first, private = ballots[0], any(ballot.private for ballot in ballots)
         is_same_state = all(ballot.news != "state" for ballot in ballots)

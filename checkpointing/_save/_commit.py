@@ -17,7 +17,7 @@ from muster.checkpointing._base import (
 )
 from muster.checkpointing._history import Entry, Ledger, UploadMark
 from muster.checkpointing._local import Kind, Slot, SlotWriter
-from muster.checkpointing._peers import Via, Votes, failure
+from muster.checkpointing._peers import Votes, failure
 from muster.checkpointing._save import _redundancy
 from muster.checkpointing._save._agreement import AgreedSave, Agreement, Ballot, Refused, problem
 from muster.checkpointing._save._checks import FlawCheck, ReplicaCheck, explaining
@@ -129,7 +129,7 @@ class Committer:
         timeout, text = group.store_timeout if is_first else None, problem(stats.step)
         with (
             explaining(replicas, group, text),
-            group.together("placed", text, timeout, _base.phase(stats, "vote"), Via.BOTH),
+            group.together("placed", text, timeout, _base.phase(stats, "vote")),
         ):
             with _base.phase(stats, "copy"):
                 replicas.compare()
@@ -141,7 +141,7 @@ class Committer:
                         tiers.persistent.record(manifest.timeline)
                 manifest.upload = mark
                 staged.slot.write(manifest)
-        with group.together("recorded", text, via=Via.TREE), _base.phase(stats, "record"):
+        with group.together("recorded", text, meet=False), _base.phase(stats, "record"):
             staged.slot.commit()
             self._disk.warn_if_short(template)
         entry = Entry(manifest.save, True, template.plan.holders)

@@ -3,7 +3,6 @@
 import functools
 import os
 import pathlib
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,7 @@ from muster.runtime import _internal as _runtime
 
 class _Proposal(msgspec.Struct):
     settings: dict[str, Any]
-    keys: tuple[str, str] | None  # From process 0: the job's id, and its secret.
+    job: str | None  # Its id, from process 0.
 
 
 def open_session(
@@ -61,7 +60,9 @@ def _open(
     run: str | None,
     cleanups: list[Callable[[], None]],
 ) -> Session:
-    job, secret = _agree_on_options(group, options, persistent)
+    if group.coordinator:
+        _runtime.enrol(group.coordinator)
+    job = _agree_on_options(group, options, persistent)
     with group.together("lease", f"Cannot use the local directory {directory}"):
         lease = Lease(directory, job, group.index)
         cleanups.append(lease.release)
@@ -82,7 +83,7 @@ def _open(
         cleanups.append((preallocator := Preallocator(local)).close)
         if speaks_for_host:
             _runs.deal_with_others(directory, run, options.local.remove_other_runs)
-    peers = Peers(group, job, topology, secret, local)
+    peers = Peers(group, job, topology, options.local.encrypt, local)
     cleanups.append(peers.close)
     tiers, votes = Tiers(local, peers, persistent), Votes(group, peers, job)
     catalog = _survey.survey(tiers, votes.saves, verify)
@@ -95,12 +96,12 @@ def _open(
 
 def _agree_on_options(
     group: Group, options: CheckpointManagerOptions, persistent: PersistentTier | None
-) -> tuple[str, bytes]:
-    """Returns the job's id and secret."""
+) -> str:
+    """Returns the job's id."""
     own = _base.comparable_options(options)
     own["persistent_directory"] = str(persistent and persistent.store.root)
-    keys = (_history.new_id(), secrets.token_hex(32)) if group.index == 0 else None
-    (_, first), *others = group.vote("open", _Proposal(own, keys), _Proposal)
+    job = _history.new_id() if group.index == 0 else None
+    (_, first), *others = group.vote("open", _Proposal(own, job), _Proposal)
     for process, other in others:
         for name, expected in first.settings.items():
             if (found := other.settings.get(name)) != expected:
@@ -108,5 +109,5 @@ def _agree_on_options(
                     f"{name} is {expected!r} on process 0, but {found!r} on process {process}. "
                     "Give every process the same."
                 )
-    assert first.keys
-    return first.keys[0], bytes.fromhex(first.keys[1])
+    assert first.job
+    return first.job

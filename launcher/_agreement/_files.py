@@ -91,9 +91,15 @@ class MemoryFiles:
 
 async def job_secret(files: RendezvousFiles, delay: float) -> bytes:
     """`MUSTER_SECRET`, or else a random one that is kept where only this user can read it."""
-    if secret := os.environb.get(b"MUSTER_SECRET", b"").strip():
+    if secret := _runtime.secret():
         return secret
-    if "://" not in files.root:
+    if isinstance(files, StoredFiles):
+        if "://" in files.root:
+            raise ValueError(
+                f"A job that meets in a bucket needs MUSTER_SECRET, since everyone who can read "
+                f"{files.root} could read a secret that is kept there. Give every host the same "
+                "value, such as one from `openssl rand -hex 32`."
+            )
         folder = pathlib.Path(files.root, _SECRET).parent
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700, parents=True)

@@ -1,13 +1,18 @@
-"""Signed datagrams between launchers. Any may be lost, so each that matters is sent again."""
+"""Encrypted datagrams between launchers. Any may be lost, so each that matters is sent again."""
 
 import asyncio
 import contextlib
+import hmac
 import ipaddress
 import secrets
 import socket
 from collections.abc import Callable
 
-from muster.launcher._records import Envelope, Host, seal, unseal
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+from muster.launcher._records import Envelope, Host
 from muster.runtime._internal import LOOPBACK
 
 _BUFFER = 1 << 22
@@ -40,10 +45,26 @@ def _resolve(name: str) -> str:
     return str(min(found, key=lambda answer: answer[0] != socket.AF_INET)[4][0])
 
 
+class Cipher:
+    """AES-SIV needs no nonce, and a long job on many hosts would use up the random ones."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = AESSIV(hmac.digest(key, b"datagrams", "sha512"))
+
+    def encrypt(self, envelope: Envelope) -> bytes:
+        return self._cipher.encrypt(msgspec.json.encode(envelope), None)
+
+    def decrypt(self, datagram: bytes) -> Envelope | None:
+        """None for anything that was not made with the key."""
+        with contextlib.suppress(InvalidTag, ValueError, msgspec.DecodeError):
+            return msgspec.json.decode(self._cipher.decrypt(datagram, None), type=Envelope)
+        return None
+
+
 class Network:
     def __init__(self, address: str, key: bytes) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._socket, self._key = socket.socket(family, socket.SOCK_DGRAM), key
+        self._socket, self._cipher = socket.socket(family, socket.SOCK_DGRAM), Cipher(key)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER)
         # Behind NAT the announced address is not the host's own, so listen on all.
@@ -59,7 +80,7 @@ class Network:
         def read() -> None:
             with contextlib.suppress(BlockingIOError):
                 for _ in range(_BATCH):
-                    if envelope := unseal(self._key, self._socket.recv(1 << 16), Envelope):
+                    if envelope := self._cipher.decrypt(self._socket.recv(1 << 16)):
                         receive(envelope)
 
         asyncio.get_running_loop().add_reader(self._socket, read)
@@ -71,7 +92,7 @@ class Network:
 
     def _transmit(self, host: Host, envelope: Envelope) -> None:
         with contextlib.suppress(OSError):
-            self._socket.sendto(seal(self._key, envelope), (host.address, host.port))
+            self._socket.sendto(self._cipher.encrypt(envelope), (host.address, host.port))
 
     def close(self) -> None:
         """Sends what is left, which is the news of the job's end."""

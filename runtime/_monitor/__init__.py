@@ -7,5 +7,5 @@ process 0. This folder uses only the standard library, so a monitor starts witho
 
 from muster.runtime._monitor._clock import Clock
 from muster.runtime._monitor._inspection import STACK_SIGNAL, describe_stack
-from muster.runtime._monitor._progress import NO_STEP, PAGE, ProgressPage, memory_file, new_page
+from muster.runtime._monitor._progress import NO_STEP, PAGE, ProgressPage, new_page
 from muster.runtime._monitor._verdict import HANG_STATUS

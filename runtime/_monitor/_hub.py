@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import resource
 import socket
 from typing import Any
@@ -10,14 +9,15 @@ from typing import Any
 from muster.runtime._monitor import _verdict, _wire
 from muster.runtime._monitor._clock import Clock
 from muster.runtime._monitor._verdict import Place, Timer
+from muster.runtime._tls import Identity, tls_context
 
 _PATIENCE = 2.0  # Seconds without an answer, after which the rest count as silent.
 _AFTERMATH = 10.0  # Seconds in which an error that a manager has seen explains a later failure.
 
 
 class Hub:
-    def __init__(self, size: int, token: str, clock: Clock) -> None:
-        self._size, self._token, self._clock = size, token, clock
+    def __init__(self, size: int, identity: Identity, clock: Clock) -> None:
+        self._size, self._identity, self._clock = size, identity, clock
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._hosts: dict[int, str] = {}
         self._heard: dict[int, float] = {}
@@ -35,9 +35,10 @@ class Hub:
             resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
         )
         both = not host and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
+        family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family, dualstack_ipv6=both)
-        self._server = await asyncio.start_server(self._serve, sock=listener, backlog=4096)
+        tls = tls_context(self._identity, is_server=True)
+        self._server = await asyncio.start_server(self._serve, sock=listener, backlog=4096, ssl=tls)
         return int(listener.getsockname()[1])
 
     def close(self) -> None:
@@ -51,8 +52,7 @@ class Hub:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
             messages = _wire.receive(reader)
-            hello = await anext(messages, None) or {}
-            if not hmac.compare_digest(ascii(hello.get("token")), ascii(self._token)):
+            if not (hello := await anext(messages, None)):
                 return
             process = hello["process"]
             self._writers[process], self._hosts[process] = writer, hello["host"]

@@ -17,6 +17,7 @@ from muster.runtime._monitor._hub import Hub
 from muster.runtime._monitor._progress import NO_STEP, ProgressPage
 from muster.runtime._monitor._verdict import HANG_STATUS, Place, Verdict
 from muster.runtime._text import printable
+from muster.runtime._tls import Identity, tls_context
 
 # All in seconds.
 _TICK = 0.1
@@ -95,7 +96,7 @@ class Monitor:
         async for message in _wire.receive(reader):
             match message.pop("kind"):
                 case "host":
-                    self._hub = Hub(message["size"], message["token"], self._clock)
+                    self._hub = Hub(message["size"], Identity(*message["identity"]), self._clock)
                     self._progress.port = await self._hub.listen(message["bind"])
                 case "join":
                     self._job, self._finished = message, False
@@ -126,12 +127,14 @@ class Monitor:
     async def _listen_to_hub(self) -> None:
         job = self._job
         try:
-            reader, self._to_hub = await asyncio.open_connection(job["address"], job["port"])
+            tls = tls_context(Identity(*job["identity"]), is_server=False)
+            where = job["address"], job["port"]
+            reader, self._to_hub = await asyncio.open_connection(*where, ssl=tls)
         except OSError as error:
-            where = printable(f"port {job['port']} of {job['address']}")
-            return _say(f"cannot reach process 0 on {where}, so its failures go unseen: {error}")
+            place = printable(f"port {job['port']} of {job['address']}")
+            return _say(f"cannot reach process 0 on {place}, so its failures go unseen: {error}")
         self._heard = self._clock()
-        self._tell_hub("hello", token=job["token"], process=job["process"], host=_host())
+        self._tell_hub("hello", process=job["process"], host=_host())
         while self._unsent:
             kind, fields = self._unsent.pop(0)
             self._tell_hub(kind, **fields)

@@ -5,11 +5,13 @@ import mmap
 import os
 from typing import Self
 
+from muster.runtime._tls import memory_file
+
 PAGE = 4096
 NO_STEP = -1
 
-_CLOSE_ON_EXEC, _MAP_FIXED = 1, 0x10
-_libc = ctypes.CDLL(None, use_errno=True)
+_MAP_FIXED = 0x10
+_libc = ctypes.CDLL(None)
 
 
 class ProgressPage(ctypes.Structure):
@@ -45,13 +47,6 @@ class ProgressPage(ctypes.Structure):
         """Maps another page at the same address, so that all references to this object follow."""
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         _libc.mmap(ctypes.byref(self), ctypes.c_size_t(PAGE), access, flags, page, ctypes.c_long(0))
-
-
-def memory_file() -> int:
-    """Through libc, since the Python of conda-forge lacks `os.memfd_create`."""
-    if (descriptor := _libc.memfd_create(b"muster", _CLOSE_ON_EXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(descriptor)
 
 
 def new_page() -> int:

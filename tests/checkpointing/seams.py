@@ -409,6 +409,10 @@ def coordinator_requests():
         yield client.method_calls
 
 
+def all_at_the_coordinator():
+    return str(_jax.coordinator().read_all("muster"))
+
+
 def barrier_keys_at_the_coordinator():
     read_all = _process.member().coordinator.read_all
     return len(read_all("muster/roll")) + len(read_all("muster/values"))

@@ -10,7 +10,8 @@ import subprocess
 
 import psutil
 
-from tests.helpers import MUSTER, until, write_script
+from tests.checkpointing import seams
+from tests.helpers import MUSTER, STRONG_SECRET, until, write_script
 
 SCRIPT = """
     import os, pathlib, sys, time
@@ -33,8 +34,13 @@ def launchers(count, directory, script, *options):
         yield started
 
 
-def test_launchers_meet_in_a_bucket(bucket, tmp_path, cli):
+def test_launchers_meet_in_a_bucket_which_holds_no_secret(bucket, tmp_path, cli, monkeypatch):
     script = write_script(tmp_path, SCRIPT)
+    launch = "run", "--rendezvous", bucket, "--address", "127.0.0.1", script
+    for secret, text in (("", "needs MUSTER_SECRET"), ("hunter2", "too easy"), ("ab" * 20, "easy")):
+        refused = cli(*launch, MUSTER_SECRET=secret)
+        assert refused.returncode == 2 and text in refused.stderr
+    monkeypatch.setenv("MUSTER_SECRET", STRONG_SECRET)
     with launchers(2, bucket, script, "--hosts", " 2 ", "-n", "2", "--restarts", "1") as started:
         until(lambda: len(list(tmp_path.glob("script.py.0-*"))) == 4)
         (tmp_path / "script.py.go").touch()
@@ -43,6 +49,10 @@ def test_launchers_meet_in_a_bucket(bucket, tmp_path, cli):
     assert places == {f".1-{process}-4" for process in range(4)}
     status = json.loads(cli("status", bucket, "--json").stdout)
     assert status["state"] == "finished"
+    assert (
+        seams.open_store(bucket).directories()
+        and "private" not in seams.open_store(bucket).entries()
+    )
     assert "process 3 exited with status 3" in status["restarts"][0]["cause"]
 
 
@@ -61,7 +71,7 @@ def test_only_holders_of_the_secret_are_heard(tmp_path, cli):
             for packet in (forged.encode(), b"", os.urandom(2000)):
                 stranger.sendto(packet, listener.laddr)
         launch = ["run", "--rendezvous", directory, "--address", "localhost", script]
-        other = cli(*launch, MUSTER_SECRET="a guess")
+        other = cli(*launch, MUSTER_SECRET=STRONG_SECRET)
         assert other.returncode == 2 and "It has another secret" in other.stderr
         (tmp_path / "script.py.go").touch()
         assert launcher.wait(60) == 0

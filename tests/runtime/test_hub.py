@@ -9,11 +9,14 @@ from unittest import mock
 
 import pytest
 
+from muster.runtime._internal import identity_from, tls_context
 from muster.runtime._monitor import _wire
 from muster.runtime._monitor._hub import Hub
 from muster.runtime._monitor._main import Monitor
 from muster.runtime._monitor._progress import ProgressPage, new_page
 from muster.runtime._monitor._verdict import Place, Timer, Verdict
+
+IDENTITY = identity_from(b"this job")
 
 
 class Link:
@@ -37,17 +40,35 @@ class Link:
 @contextlib.asynccontextmanager
 async def hub_of(size, connected):
     clock = mock.Mock(return_value=0.0)
-    hub, links = Hub(size, "token", clock), []
+    hub, links = Hub(size, IDENTITY, clock), []
     port = await hub.listen("127.0.0.1")
+    tls = tls_context(IDENTITY, is_server=False)
     for process in range(connected):
-        links.append(link := Link(*await asyncio.open_connection("127.0.0.1", port)))
-        link.send("hello", token="token", process=process, host="node")
+        links.append(link := Link(*await asyncio.open_connection("127.0.0.1", port, ssl=tls)))
+        link.send("hello", process=process, host="node")
         await link.ping()
     yield clock, links
     hub.close()
     for link in links:
         link.writer.close()
     await asyncio.sleep(0.05)
+
+
+def test_the_hub_hears_nobody_without_the_jobs_certificate():
+    other = identity_from(b"another job")._replace(authority=IDENTITY.authority)
+
+    async def main():
+        hub = Hub(2, IDENTITY, time.monotonic)
+        port = await hub.listen("127.0.0.1")
+        for tls in (None, tls_context(other, is_server=False)):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port, ssl=tls)
+            writer.write(_wire.encode("hello", process=1, host="node") + _wire.encode("ping"))
+            async with asyncio.timeout(30):
+                assert [message async for message in _wire.receive(reader)] == []
+            writer.close()
+        hub.close()
+
+    asyncio.run(main())
 
 
 def test_the_hub_waits_for_as_long_as_answers_keep_coming():

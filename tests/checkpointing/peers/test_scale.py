@@ -14,8 +14,11 @@ import pytest
 from muster.checkpointing import _history, _layout
 from muster.checkpointing._base import Unreachable
 from muster.checkpointing._peers import _tree
-from muster.checkpointing._peers._transport import Client, Server
+from muster.checkpointing._peers._transport import Client, Pass, Server
+from muster.runtime._internal import identity_from
 from tests.checkpointing import large_job
+
+PASS = Pass(identity_from(b"secret"), "manager")
 
 
 @contextlib.contextmanager
@@ -31,13 +34,13 @@ def trees(size):
 
         @functools.cache
         def client(_, other):
-            client = Client(f"process {other}", servers[other].address, b"secret", 10)
+            client = Client(f"process {other}", servers[other].address, PASS, 10)
             return stack.enter_context(contextlib.closing(client))
 
         for i in range(size):
             own = functools.partial(client, i), functools.partial(check, i)
             members.append(_tree.Tree("vote", (i, size), *own))
-            servers.append(Server("127.0.0.1", b"secret", 10, members[i].answer))
+            servers.append(Server("127.0.0.1", PASS, 10, members[i].answer))
             stack.callback(servers[i].close)
         yield members, stopped, stack.enter_context(concurrent.futures.ThreadPoolExecutor(size))
 

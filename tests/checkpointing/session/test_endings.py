@@ -332,11 +332,11 @@ def test_an_error_just_before_close_starts_its_work_leaves_no_peer_waiting(tmp_p
     manager.close()
 
 
-@pytest.mark.parametrize("lost", [3, 4], ids=["a save's last vote", "the vote of close"])
+@pytest.mark.parametrize("lost", [5, 6], ids=["a save's last vote", "the vote of close"])
 @testing.multiprocess(processes=2)
 def test_an_answer_that_one_process_misses_leaves_no_upload_waiting_for_it(tmp_path, lost):
     with seams.lose_the_answer_to_vote(lost), logs() as messages:
-        manager = s.manager(tmp_path, timeout=10, every=1 if lost == 3 else 100)
+        manager = s.manager(tmp_path, timeout=10, every=1 if lost == 5 else 100)
         s.save(manager, [1])
         try:
             manager.close()
