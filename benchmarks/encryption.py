@@ -93,7 +93,6 @@ def saves(root, idle):
 
 
 def on_a_host(root):
-    jax.config.update("jax_cpu_collectives_implementation", None)
     runtime.initialize()
     print(json.dumps([transfers(), [(idle, *saves(root, idle)) for idle in (0.6, 0.1)]]))
 
