@@ -104,7 +104,7 @@ class ProcessKeeper:
         self._watcher: threading.Thread | None = None
         self._ports = [contextlib.ExitStack()]  # The running attempt's, and the next one's.
         self._stage: dict[str, float] = {}
-        self._pulses: list[ProgressPage] = []
+        self._pages: list[ProgressPage] = []
         self._ending = False
         self.state: KeeperState = "ready"
         self.port = self._reserve_port()
@@ -143,7 +143,7 @@ class ProcessKeeper:
 
     def start(self, place: Assignment, reached: int | None, last: bool) -> None:
         self.state, self.done, self.under_way, self.cause = "running", False, False, None
-        self._pulses, self._stage, self._standing_by = [], {}, None
+        self._pages, self._stage, self._standing_by = [], {}, None
         self.port = self._reserve_port()
         self._later(self._begin, place, reached, last)
 
@@ -155,7 +155,7 @@ class ProcessKeeper:
                 self._drop_spare()
                 self._say("the spare job has ended. This host starts afresh.")
             self._job, self._spare = self._spare or self._new_job(None, place), None
-            self._pulses = self._job.progress_pages
+            self._pages = self._job.progress_pages
             arguments = (self._job, place, -1 if reached is None else reached, last)
             watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
             watcher.start()
@@ -189,7 +189,7 @@ class ProcessKeeper:
         self._changed()
 
     def marks(self) -> Marks:
-        progress_pages, offset = self._pulses, time.time() - time.monotonic()
+        progress_pages, offset = self._pages, time.time() - time.monotonic()
 
         def when(field: str) -> float | None:
             times = [getattr(progress_page, field) for progress_page in progress_pages]

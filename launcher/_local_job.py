@@ -160,7 +160,7 @@ class LocalJob:
             stack.callback(os.close, gate)
             stack.callback(os.close, self._key)
             for index in range(processes):
-                page = self._new_pulse()
+                page = self._new_page()
                 stack.callback(os.close, page)
                 numbers = (index, report, gate, page, held_at or 0, any(timeouts))
                 link = [f"{number:d}" for number in numbers]
@@ -177,7 +177,7 @@ class LocalJob:
     def _first(self) -> int:
         return self._place.first if self._place else 0
 
-    def _new_pulse(self) -> int:
+    def _new_page(self) -> int:
         self._pages.append(page := _runtime.new_page())
         self.progress_pages.append(ProgressPage.of(page))
         return page
