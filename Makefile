@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PACKAGES := runtime barrier checkpointing launcher testing cli
 SEARCH := JAX_PLATFORMS=cpu $(BIN)/python -m tests.checkpointing
 # The tests of pure and self-contained code, which start no job.
-QUICK := tests/barrier/test_texts.py tests/launcher/test_protocol.py tests/launcher/test_records.py \
+QUICK := tests/barrier/test_texts.py $(addprefix tests/launcher/test_,protocol.py routine.py records.py) \
 	tests/runtime/test_hub.py tests/runtime/test_initialize.py tests/runtime/test_slices.py \
 	$(addprefix tests/checkpointing/,base history layout peers/test_scale.py peers/test_transport.py \
 		pytree/test_rotation.py save/test_pacing.py session/test_ending_table.py store/test_store.py) \
@@ -28,7 +28,8 @@ quick: $(VENV)/.test
 soak: $(VENV)/.test
 	MUSTER_TEST_SOAK=1 $(BIN)/pytest tests/checkpointing/save/test_faults.py \
 		tests/checkpointing/store/test_takeover.py -k 'every_phase or paused_before'
-	MUSTER_TEST_SEEDS=25 $(BIN)/pytest --timeout 3600 tests/launcher/test_protocol.py
+	MUSTER_TEST_SEEDS=25 $(BIN)/pytest --timeout 3600 tests/launcher/test_protocol.py \
+		tests/launcher/test_routine.py
 	$(SEARCH).schedules --schedules 1000
 	$(SEARCH).chaos --rounds 40
 	$(SEARCH).adapters.orbax_suite

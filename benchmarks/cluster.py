@@ -1,6 +1,6 @@
 """Restarts across hosts, which are network namespaces. It needs root. See docs/benchmarks.md.
 
-python -m benchmarks.cluster [faults] [exits] [progress] [launchers] [leader] [hub] [chaos] [soak]
+python -m benchmarks.cluster [PART ...]
 """
 
 import argparse
@@ -18,6 +18,7 @@ import sys
 import time
 import timeit
 
+import jax
 import psutil
 
 from benchmarks import common, crowds
@@ -42,6 +43,18 @@ def hang(rig, seats):
     (rig.root / f"{seats[1]['host']}.hang").touch()
 
 
+def drain(*numbers, dies_after=None):
+    def fault(rig, seats):
+        hosts = [seats[number]["host"] for number in numbers]
+        for host in hosts:
+            rig.launchers[host].terminate()
+        if dies_after is not None:
+            time.sleep(dies_after)
+            rig.vanish(hosts[0])
+
+    return fault
+
+
 # The hosts of the job, how many are started, the fault, and the target in seconds.
 FAULTS = {
     "a process is killed": ("2", 2, kill, 4),
@@ -51,8 +64,15 @@ FAULTS = {
     "a hang, with a timeout of 5 s": ("2", 2, hang, 14),
 }
 
+NOTICES = {
+    "process 0's host, with a standby": ("2", 3, drain(0)),
+    "another host, with a standby": ("2", 3, drain(1)),
+    "two hosts of three, and the job shrinks": ("1:3", 3, drain(0, 1)),
+    "a host that dies 0.3 s later": ("2", 3, drain(1, dies_after=0.3)),
+}
 
-def recover(torchrun, hosts, started, fault):
+
+def recover(torchrun, hosts, started, fault, from_last_step=False):
     """Seconds from the fault to the next step on every process, and the steps repeated."""
     with common.ram_directory() as root, rigs.Rig(root) as rig:
         variables = {}
@@ -78,7 +98,9 @@ def recover(torchrun, hosts, started, fault):
             ended = all(launcher.poll() is not None for launcher in rig.launchers.values())
             return None, "the job ends" if ended else f"none in {PATIENCE} s"
         resumed = {seat["pid"] for seat in seats}
-        reached = max(event["step"] for event in rig.of("step") if event["pid"] not in resumed)
+        before = [event for event in rig.of("step") if event["pid"] not in resumed]
+        reached = max(event["step"] for event in before)
+        start = before[-1]["time"] if from_last_step else start
         assert not rig.of("wrong")
         return max(seat["time"] for seat in seats) - start, max(0, reached + 1 - seats[0]["step"])
 
@@ -95,6 +117,65 @@ def faults(args):
         print(rows[-1], file=sys.stderr)
     headers = ["fault", "target", "Muster", "its worst", "steps repeated", "torchrun", "faster"]
     common.print_table("Seconds from a fault to the next step", headers, rows)
+
+
+def notices(args):
+    rows = []
+    for name, case in NOTICES.items():
+        seconds, repeated = zip(*sorted(recover(None, *case, True) for _ in range(3)), strict=True)
+        rows.append([name, f"{seconds[1]:.1f}", f"{seconds[2]:.1f}", max(repeated)])
+    headers = ["SIGTERM to", "median", "worst", "steps repeated"]
+    common.print_table("Seconds between the two steps around a hand-over", headers, rows)
+
+
+SLOW_TO_COMPILE = """
+    import json, os, sys, time
+    import jax, jax.numpy as jnp, numpy as np
+    from muster import barrier, runtime
+
+    def report(event, **details):
+        print(json.dumps({"event": event, "pid": os.getpid(), **details}))
+
+    def layers(x):
+        for n in range(int(sys.argv[1])):
+            x = jnp.tanh(jnp.sort(x * (n + 2), axis=1)) + jnp.cumsum(x, axis=1)
+        return x.sum()
+
+    runtime.initialize()
+    split = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "x"), jax.P("x"))
+    x = jax.make_array_from_callback((2, 8), split, lambda part: np.ones((2, 8), "f")[part])
+    lowered, start = jax.jit(layers).lower(x), time.monotonic()
+    train = lowered.compile()
+    report("restored", seconds=time.monotonic() - start)
+    for step in range(1 << 30):
+        train(x).block_until_ready()
+        barrier.progress(step)
+        report("step", process=jax.process_index(), size=jax.process_count())
+        time.sleep(0.2)
+    """
+
+
+def compiles(args):
+    """Before JAX 0.12.2, only a job of one CPU process can use the cache."""
+    size, rows = 1 + (jax.__version_info__ >= (0, 12, 2)), []
+    events = {
+        "the first start": lambda rig, seats: None,
+        "a process is killed": lambda rig, seats: os.kill(seats[-1]["pid"], signal.SIGKILL),
+        "a standby takes over from process 0's host": drain(0),
+    }
+    with common.ram_directory() as root, rigs.Rig(root) as rig:
+        script, seats = [write_script(root, SLOW_TO_COMPILE), args.layers], []
+        for host in "abc"[: size + 1]:
+            rig.start(host, rigs.muster(root, f"--hosts={size}", "--restarts=9", script=script))
+        for name, event in events.items():
+            start = time.time()
+            event(rig, seats)
+            seats = rig.next_step(start, 600)
+            rows.append([name, max(found["seconds"] for found in rig.of("restored", start))])
+            time.sleep(4)
+    rows = [[name, f"{seconds:.2f}", f"{seconds / rows[0][1]:.1%}"] for name, seconds in rows]
+    title = f"Compiling on {size} host(s), with JAX {jax.__version__}"
+    common.print_table(title, ["after", "seconds", "of the first"], rows)
 
 
 RAISING = """
@@ -278,5 +359,17 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=int, default=30)
     parser.add_argument("--hosts", type=int, nargs="+", default=[1000, 10_000])
-    parts = (faults, exits, progress, launchers, crowds.leader, crowds.hub, chaos, soak)
+    parser.add_argument("--layers", type=int, default=300)
+    parts = (
+        faults,
+        notices,
+        compiles,
+        exits,
+        progress,
+        launchers,
+        crowds.leader,
+        crowds.hub,
+        chaos,
+        soak,
+    )
     common.run_parts(parser, **{part.__name__: part for part in parts})

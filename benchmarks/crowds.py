@@ -21,18 +21,22 @@ import time
 import psutil
 
 from benchmarks import common
+from muster.launcher._agreement import Keys
 from muster.launcher._agreement._launcher import Launcher
 from muster.launcher._agreement._log import RendezvousLog
-from muster.launcher._agreement._network import Cipher, Network
+from muster.launcher._agreement._network import DatagramCipher, Network
 from muster.launcher._agreement._term import LogTerm
+from muster.launcher._check import Check
 from muster.launcher._records import (
     FORMAT,
     Cause,
     Details,
+    EntryNews,
     Envelope,
     Host,
     HostReport,
     LogEntry,
+    Outcome,
     Seat,
     Settings,
 )
@@ -106,11 +110,11 @@ class Trainer(simulation.Node):
 async def lead(pipe, settings):
     network, world = Network(LOOPBACK, KEY), simulation.World(settings)
     me, trainer, members = network.me, Trainer(world, "leader"), pipe.recv()
-    log = RendezvousLog(simulation.Files(world, trainer), KEY)
+    log = RendezvousLog(simulation.Files(world, trainer), Keys(KEY, settings))
     head = FORMAT, "job"
     opening = LogEntry(*head, 0, "open", time.time(), settings.shape, me)
     entry = LogEntry(*head, 1, "attempt", time.time(), settings.shape, me, size=settings.most)
-    parts = log, trainer, network.send, lambda text: None, Clock()
+    parts = log, trainer, Check(None, print, print), network.send, lambda text: None, Clock()
     trainer.launcher = launcher = Launcher(settings, me, opening, *parts)
     launcher.adopt(entry, Seat(0, ()), Details((me, *members)))
     asyncio.get_running_loop().call_later(1, pipe.send, entry)
@@ -130,13 +134,15 @@ class Launchers(Crowd):
         pipe.send(hosts)
         entry, cause = pipe.recv(), Cause("exited", "a process exited", time.time(), time.time())
         self._leader = entry.leader.address, entry.leader.port
-        self._patience, self._sealed = [], {}
+        self._patience, self._sealed, self._cipher = [], {}, DatagramCipher(KEY)
         for n, host in enumerate(hosts):
             term = LogTerm(settings, host, entry, Seat(n + 1, ()), None, 0)
-            self._patience.append(term.contact.patience)
+            self._patience.append(term.contact.timeout)
             for state in ("stopping", "ready"):
-                report = HostReport(state, 1, True, cause=cause if n < failing else None)
-                self._sealed[n, state] = Cipher(KEY).encrypt(
+                report = HostReport(
+                    state, 1, True, outcome=Outcome(cause=cause if n < failing else None)
+                )
+                self._sealed[n, state] = self._cipher.encrypt(
                     Envelope(entry.job, entry.index, host, report)
                 )
         self._states, self._heard, self.seated = {}, {}, {}
@@ -163,9 +169,9 @@ class Launchers(Crowd):
             self.stop(n)
         before, self._heard[n] = self._heard[n], time.monotonic()
         self.silence = max(self.silence, (self._heard[n] - before) / self._patience[n])
-        if b'"News"' in data:
-            self.seated[n] = b'"seat":null' not in data
-        elif b'"asking":true' in data:
+        if isinstance(message := self._cipher.decrypt(data).message, EntryNews):
+            self.seated[n] = bool(message.seat)
+        elif message.asking:
             self.report(n)
 
 

@@ -21,4 +21,5 @@ from muster.checkpointing._offline import (
     to_orbax,
     to_safetensors,
 )
+from muster.checkpointing._salvage import SALVAGE, release
 from muster.checkpointing._store import ASIDE, RUN_RECORD, remove_abandoned, remove_remains

@@ -40,6 +40,7 @@ class CheckpointManager:
 
     _verify_on_open = False
     _run: str | None = None
+    _is_asked = False  # Whether the script calls `reached_preemption`.
 
     def __init__(
         self,
@@ -92,11 +93,17 @@ class CheckpointManager:
         step = self._step(step)
         self._session.arrive(step)
         passed = Passed(state, process_state, custom_metadata, metrics)
-        saved = self._saver.save(step, bool(force), step == self._watch.step, passed)
+        saved = self._saver.save(step, bool(force), self._session.last_step(step), passed)
         if saved or step != self.latest_step():  # The restored step is no sign of progress.
             barrier.progress(step)
             _runtime.invite_spare()
+        if self._is_overdue(step):
+            self._session.close()
         return saved
+
+    def _is_overdue(self, step: int) -> bool:
+        """A script that does not stop by itself must not keep the host that leaves."""
+        return self._session.hands_over and not (self._is_asked and step == self._watch.step)
 
     def restore(
         self,
@@ -179,8 +186,10 @@ class CheckpointManager:
         """Whether the job should stop, after a SIGTERM to any process or `muster save --stop`.
 
         Every process calls this or `save` at every step. It turns true on all processes at one
-        step, at which `save` acts as forced.
+        step, at which `save` acts as forced. If `muster run` goes on with the job, that step stays
+        in RAM, and the process ends in `close`.
         """
+        self._is_asked = True
         return self._session.arrive(self._step(step))
 
     def wait_until_finished(self) -> None:

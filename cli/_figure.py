@@ -11,7 +11,13 @@ from muster.runtime._internal import printable
 Events = list[dict[str, Any]]
 
 _GREY, _BLUE, _GREEN, _RED = "#c8c8c8", "#1f6fb4", "#1a8a5a", "#c0392b"
-_LOSSES = {"noticing": _RED, "starting": "#e69f00", "restoring": "#8e6bb8", "repeating": _BLUE}
+_LOSSES = {
+    "noticing": _RED,
+    "starting": "#e69f00",
+    "compiling": "#8c564b",
+    "restoring": "#8e6bb8",
+    "repeating": _BLUE,
+}
 _MOST_LABELS = 12
 
 

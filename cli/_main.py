@@ -17,6 +17,8 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_interspersed_args": False})(_run.run)
 app.command()(_status.status)
+app.command()(_run.drain)
+app.command()(_run.restart)
 app.command()(_demo.demo)
 app.command()(_inspect.ls)
 app.command()(_inspect.verify)

@@ -1,6 +1,7 @@
-"""`muster run`."""
+"""`muster run`, `muster drain` and `muster restart`."""
 
 import enum
+import functools
 import math
 import os
 import re
@@ -9,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from muster.checkpointing import _internal as _checkpointing
 from muster.cli import _terminal
 from muster.launcher import _internal as _launcher
 from muster.runtime import _internal as _runtime
@@ -33,6 +35,13 @@ def run(
     restarts: Annotated[
         int, typer.Option(min=0, help="How many times to restart after a failure.")
     ] = 0,
+    patience: Annotated[
+        float,
+        typer.Option(
+            help="Give up after this many seconds of attempts that make no new step. A job that "
+            "has never made one gives up after three attempts."
+        ),
+    ] = _launcher.Settings.patience,
     module: Annotated[bool, typer.Option("--module", "-m", help="SCRIPT names a module.")] = False,
     spare: Annotated[
         Spare,
@@ -85,11 +94,31 @@ def run(
         float | None,
         typer.Option(help="Seconds of silence after which a host is given up.  [default: 3]"),
     ] = None,
+    host_arg: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ARG",
+            help="An argument for the script that may differ between hosts. It comes after ARGS, "
+            "which must be the same on all. May be repeated.",
+        ),
+    ] = None,
+    check: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="A shell command that tests this host, before it takes a seat and after a failure "
+            "here. The host stands aside for as long as the command fails.",
+        ),
+    ] = None,
+    check_timeout: Annotated[
+        float, typer.Option(help="Seconds after which --check counts as failed.")
+    ] = 300,
 ) -> None:
     """Start a multi-process job on this machine, or this host's part of one on a cluster.
 
     The script calls muster.runtime.initialize(). When one process fails, the rest are ended at
-    once. The exit status is 0 if the job finished, and else that of its first failure.
+    once. The exit status is 0 if the job finished, 143 if it was preempted or this host has left,
+    and else that of its first failure.
     """
     if not module and not os.path.isfile(script):
         raise _terminal.UsageError(f"{script} is not a file. Give the path of a Python script.")
@@ -98,7 +127,13 @@ def run(
     timeouts = _launcher.Timeouts(
         _seconds("--hang-timeout", hang_timeout), _seconds("--start-timeout", start_timeout)
     )
-    program = _launcher.Program(arguments, _echo, timeouts, _FURTHEST[spare])
+    own = [*arguments, *(host_arg or [])]
+    program = _launcher.Program(
+        own, _echo, timeouts, _FURTHEST[spare], None, _checkpointing.SALVAGE
+    )
+    limit = _seconds("--check-timeout", check_timeout)
+    probe = functools.partial(_launcher.run_command, check, limit) if check else None
+    hooks = _launcher.Hooks(_say, _checkpointing.release, probe)
     if rendezvous is None:
         flags = {"--hosts": hosts, "--address": address, "--host-timeout": host_timeout}
         for flag, value in (flags | {"--grow": grow or None}).items():
@@ -112,14 +147,33 @@ def run(
         most=most,
         processes=processes,
         script=_runtime.printable(os.path.basename(script)),
+        arguments=tuple(args or ()),
         restarts=restarts,
+        patience=_seconds("--patience", patience, least=0),
+        alone=rendezvous is None,
         grow=grow,
         timeout=_seconds("--host-timeout", host_timeout, least=1) or _launcher.Settings.timeout,
         launch=_launcher.launch_name(os.environ, arguments),
     )
     if rendezvous is None:
-        raise typer.Exit(_launcher.run_alone(settings, program, _say))
-    raise typer.Exit(_launcher.run_on_cluster(settings, program, rendezvous, address, _say))
+        raise typer.Exit(_launcher.run_alone(settings, program, hooks))
+    raise typer.Exit(_launcher.run_on_cluster(settings, program, rendezvous, address, hooks))
+
+
+Rendezvous = Annotated[str, typer.Argument(metavar="DIR", help="The job's --rendezvous.")]
+
+
+def drain(
+    directory: Rendezvous,
+    host: Annotated[str, typer.Argument(help="The host's name, as `muster status` shows it.")],
+) -> None:
+    """Have a host hand over and leave its job, and wait until the job trains without it."""
+    _terminal.say(_launcher.ask_job(directory, host.strip(), _say))
+
+
+def restart(directory: Rendezvous) -> None:
+    """Restart a job at an agreed step, with the code now on disk, and wait until it trains."""
+    _terminal.say(_launcher.ask_job(directory, None, _say))
 
 
 def _seconds(flag: str, value: float | None, least: float = 0.1) -> float:

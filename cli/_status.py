@@ -34,7 +34,7 @@ def status(
 
 
 def _print(job: _launcher.JobStatus) -> None:
-    state = f"failed with status {job.exit_status}" if job.exit_status else job.state
+    state = f"failed with status {job.exit_status}" if job.state == "failed" else job.state
     step = "" if job.step is None else f", at step {job.step}"
     _terminal.say(f"State: {state}{step}{job.message and ': '}{job.message}")
     groups = {"Hosts": job.hosts, "Standbys": job.standbys, "Set aside": job.set_aside}

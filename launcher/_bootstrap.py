@@ -20,7 +20,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-_MODULE = "_muster_bootstrap"  # The name under which `runtime/_spare.py` finds this module.
+_MODULE = "_muster_bootstrap"  # The name under which `runtime/_link.py` finds this module.
 _IMPORTS = 1  # `Point.IMPORTS`, which cannot be imported without JAX.
 _PAGE = 4096  # The size of the progress page. The variables that come with the release follow it.
 
@@ -38,13 +38,14 @@ class LauncherLink:
     def __init__(
         self, index: int, reports: int, gate: int, page: int, held_at: int, has_timeouts: int
     ) -> None:
-        self._index, self._gate = index, gate
+        self._index, self._gate, self._pid = index, gate, os.getpid()
         self.reports, self.page, self.has_timeouts = reports, page, has_timeouts
         self.held_at, self.invited = held_at, False
         self.crash: BaseException | None = None
 
-    def report(self, kind: str, value: int | str = 0) -> None:
-        os.write(self.reports, f"{self._index} {kind} {json.dumps(value)}\n".encode())
+    def report(self, kind: str, value: object = 0) -> None:
+        if os.getpid() == self._pid:  # A forked child has no part in the job.
+            os.write(self.reports, f"{self._index} {kind} {json.dumps(value)}\n".encode())
 
     def reach(self, point: int) -> None:
         if 0 < self.held_at <= point:

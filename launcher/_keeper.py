@@ -3,17 +3,22 @@
 import concurrent.futures
 import contextlib
 import functools
+import json
 import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+from msgspec.structs import replace
 
 from muster.launcher._local_job import Assignment, FailedProcess, LocalJob, Output, Timeouts
-from muster.launcher._records import Cause, Marks
+from muster.launcher._records import Cause, Marks, Outcome
 from muster.runtime._internal import (
     LOOPBACK,
     NO_STEP,
+    RAM_RUNS,
+    Notice,
     Point,
     ProgressPage,
     describe_error,
@@ -37,6 +42,9 @@ class Program(NamedTuple):
     timeouts: Timeouts
     furthest: Point | None  # How far a spare may run. None means that there is no spare.
     environment: Mapping[str, str] | None = None
+    # For `python`: a program that gets what the processes have reported as their "run", and puts
+    # the newest step of each into its store.
+    salvage: Sequence[str] = ()
 
 
 class Printer:
@@ -60,21 +68,26 @@ class Keeper(Protocol):
 
     state: KeeperState
     port: int  # Free for the next attempt's coordinator.
-    done: bool
-    cause: Cause | None
     under_way: bool  # They have saved.
+
+    def outcome(self) -> Outcome: ...
 
     def marks(self) -> Marks: ...
 
     def start(self, place: Assignment, reached: int | None, last: bool) -> None:
         """The `last` attempt that the job may make needs no spare."""
 
+    def upload(self, place: Assignment) -> None:
+        """Starts processes that only put the newest step into the store."""
+
     def stop(self) -> None: ...
+
+    def drop_spare(self) -> None: ...
 
     def stand_by(self, under_way: bool) -> None:
         """Keeps a spare ready on a host that runs nothing."""
 
-    def send_signal(self, number: int, ending: bool) -> None: ...
+    def send_signal(self, number: int, notice: Notice) -> None: ...
 
 
 class ProcessKeeper:
@@ -87,8 +100,15 @@ class ProcessKeeper:
         alone: bool,
         changed: Callable[[], None],
         printer: Printer,
+        prepare: Callable[[], object],
     ) -> None:
-        """A host that is `alone` has the whole job, so it knows its place in every attempt."""
+        """A host that is `alone` has the whole job, so it knows its place in every attempt.
+
+        `prepare` is called before each attempt, and may block.
+        """
+        self._prepare = prepare
+        # What each process has said of its runs, by its index on this host and their directory.
+        self.runs: dict[tuple[int, str], dict[str, Any]] = {}
         self._program, self._processes, self._alone = program, processes, alone
         self._changed, self._printer, self._say = changed, printer, printer.say
         # On a cluster the rest of a script's set-up needs hosts that are not known in advance.
@@ -105,11 +125,27 @@ class ProcessKeeper:
         self._ports = [contextlib.ExitStack()]  # The running attempt's, and the next one's.
         self._stage: dict[str, float] = {}
         self._pages: list[ProgressPage] = []
-        self._ending = False
+        self._ending, self._lock = False, threading.Lock()
         self.state: KeeperState = "ready"
         self.port = self._reserve_port()
-        self.done = self.under_way = False
-        self.cause: Cause | None = None
+        self.under_way = self._uploading = False
+        self._outcome = Outcome()
+
+    def outcome(self) -> Outcome:
+        holds = not all(run["is_stored"] for run in list(self.runs.values()))
+        stopped = self._outcome.stopped or any(page.stopped for page in self._pages)
+        return replace(self._outcome, holds=holds, stopped=stopped)
+
+    def _set(self, **fields: Any) -> None:
+        with self._lock:
+            self._outcome = replace(self._outcome, **fields)
+        self._changed()
+
+    def _hear(self, index: int, kind: str, value: Any) -> None:
+        if kind == "run":
+            self.runs[index, value["local"]] = value
+        elif kind == "parked" and self.state == "running" and self._job and self._job.parked:
+            self._set(done=True, parked=True, stopped=True, evacuated=all(self._job.parked))
 
     def _later(self, work: Callable[..., object], *arguments: object) -> None:
         self._work.put(functools.partial(work, *arguments))
@@ -129,7 +165,13 @@ class ProcessKeeper:
         return int(address.rpartition(":")[2])
 
     def _new_job(self, held_at: Point | None, place: Assignment | None) -> LocalJob:
-        arguments, output, timeouts, _, environment = self._program
+        arguments, output, timeouts, _, environment, salvage = self._program
+        if self._uploading and not held_at:
+            runs = [
+                [r for (i, _), r in self.runs.items() if i == n] for n in range(self._processes)
+            ]
+            own = {RAM_RUNS: json.dumps(runs), "JAX_PLATFORMS": "cpu"}
+            arguments, timeouts, environment = salvage, Timeouts(), {**(environment or {}), **own}
         return LocalJob(
             arguments,
             self._processes,
@@ -139,22 +181,27 @@ class ProcessKeeper:
             timeouts=timeouts,
             whole=False,
             place=place,
+            listener=self._hear,
         )
 
     def start(self, place: Assignment, reached: int | None, last: bool) -> None:
-        self.state, self.done, self.under_way, self.cause = "running", False, False, None
-        self._pages, self._stage, self._standing_by = [], {}, None
-        self.port = self._reserve_port()
+        self._reset(uploading=False)
         self._later(self._begin, place, reached, last)
+
+    def upload(self, place: Assignment) -> None:
+        self._reset(uploading=True)
+        self._later(self._begin, place, None, True)
+
+    def _reset(self, uploading: bool) -> None:
+        self.state, self.under_way, self._uploading = "running", False, uploading
+        self._pages, self._stage, self._standing_by, self._outcome = [], {}, None, Outcome()
+        self.port = self._reserve_port()
 
     def _begin(self, place: Assignment, reached: int | None, last: bool) -> None:
         try:
             # The line that says why the job restarts belongs before the lines of the new attempt.
             self._printer.catch_up()
-            if self._spare and not self._spare.release(place):
-                self._drop_spare()
-                self._say("the spare job has ended. This host starts afresh.")
-            self._job, self._spare = self._spare or self._new_job(None, place), None
+            self._job = self._take_spare(place) or self._new_job(None, place)
             self._pages = self._job.progress_pages
             arguments = (self._job, place, -1 if reached is None else reached, last)
             watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
@@ -162,16 +209,26 @@ class ProcessKeeper:
             self._watcher = watcher
         except Exception as error:
             now, text = time.time(), f"the processes could not start: {error}"
-            self.cause = Cause("failed", text, now, now, seat=place.first // place.each)
-            self._changed()
+            self._set(cause=Cause("failed", text, now, now, seat=place.first // place.each))
+
+    def _take_spare(self, place: Assignment) -> LocalJob | None:
+        if self._uploading:
+            return None
+        self._prepare()
+        if self._spare and not self._spare.release(place):
+            self._drop_spare()
+            self._say("the spare job has ended. This host starts afresh.")
+        spare, self._spare = self._spare, None
+        return spare
 
     def _watch(self, job: LocalJob, place: Assignment, reached: int, last: bool) -> None:
         while not job.loses_a_process(0.25 if "caught_up" in self._stage else _POLL):
             marks = self.marks()
             if marks.progressed and marks.step is not None:
                 self._stage.setdefault("stepped", marks.progressed)
-                if marks.step > reached:
-                    self._stage.setdefault("caught_up", marks.progressed)
+                if marks.step > reached and "caught_up" not in self._stage:
+                    self._stage["compiling"] = marks.compiling_first + marks.compiling_later
+                    self._stage["caught_up"] = marks.progressed
             if not self.under_way:
                 with contextlib.suppress(TimeoutError):
                     safe = job.wait_until_under_way(0)
@@ -183,10 +240,9 @@ class ProcessKeeper:
             if (spare := self._spare) and spare.loses_a_process():
                 self._later(self._report_end_of, spare, place)
         if failure := job.wait():
-            self.cause = _cause(failure, place)
-        else:
-            self.done = self.state == "running"
-        self._changed()
+            self._set(cause=_cause(failure, place))
+        elif self.state == "running":
+            self._set(done=True)
 
     def marks(self) -> Marks:
         progress_pages, offset = self._pages, time.time() - time.monotonic()
@@ -201,7 +257,13 @@ class ProcessKeeper:
             )
             return None if step == NO_STEP else step
 
+        compiling = max((page.compiling for page in progress_pages), default=0)
+        compiling = self._stage.get("compiling", compiling)
+        first = max((page.compiling_first for page in progress_pages), default=0)
+        first = min(first, compiling) if when("restoring") else compiling
         return Marks(
+            compiling_first=first,
+            compiling_later=compiling - first,
             restoring=when("restoring"),
             restored=when("restored"),
             restored_step=least("restored_step"),
@@ -256,14 +318,27 @@ class ProcessKeeper:
             self._drop_spare()
             self._say("the spare job has ended. A restart will start afresh.")
 
+    def drop_spare(self) -> None:
+        self._standing_by = None
+        self._later(self._drop_spare)
+
     def _drop_spare(self) -> None:
         if self._spare:
             self._spare.close()
             self._spare = None
 
-    def send_signal(self, number: int, ending: bool) -> None:
-        self._ending |= ending
-        self._later(lambda: self._job.send_signal(number) if self._job else None)
+    def send_signal(self, number: int, notice: Notice) -> None:
+        """An upload gets none. It is what the signal would ask for."""
+        self._ending |= notice > Notice.RESTART
+        if self.state == "running" and not self._uploading:
+            if notice and not self._outcome.done:
+                self._set(stopped=True)
+            self._later(self._signal_job, number, notice)
+
+    def _signal_job(self, number: int, notice: Notice) -> None:
+        if self._job:
+            self._job.give_notice(notice)
+            self._job.send_signal(number)
 
     def close(self) -> None:
         self._ending = True

@@ -14,13 +14,18 @@ from typing import IO, Any, NamedTuple, Self
 
 from muster.launcher import _bootstrap
 from muster.runtime import _internal as _runtime
-from muster.runtime._internal import HANG_STATUS, LOOPBACK, Point, ProgressPage, printable
+from muster.runtime._internal import HANG_STATUS, LOOPBACK, Notice, Point, ProgressPage, printable
 
 _AFTERSHOCKS = 0.03  # Seconds in which one death brings down the others, in any order.
 _LAST_WORDS = 1.0  # Seconds that a process which raised gets for its exit handlers.
 _FOR_MONITORS = 8.0  # Seconds past the start timeout in which they can say where the job is.
 
+# What a process reports once. Its monitor reports a "cause".
+_NEWS = ("ends", "held", "invites", "raises", "cause", "parked")
+
 Output = Callable[[int, str], None]
+# Gets every other report, as the process's index on this host, the kind and the value.
+Listener = Callable[[int, str, Any], None]
 
 
 class Timeouts(NamedTuple):
@@ -119,6 +124,7 @@ class LocalJob:
         timeouts: Timeouts = Timeouts(),  # noqa: B008
         whole: bool = True,
         place: Assignment | None = None,
+        listener: Listener | None = None,
     ) -> None:
         """Starts `python *arguments`. Its lines go to `output`, one at a time, from threads.
 
@@ -132,9 +138,8 @@ class LocalJob:
         self._children: list[subprocess.Popen[str]] = []
         self._readers: list[threading.Thread] = []
         # What the processes have reported, by kind and then by process, in order of arrival.
-        self._news: dict[str, dict[int, Any]] = {
-            kind: {} for kind in ("ends", "held", "invites", "raises", "cause")
-        }
+        self._news: dict[str, dict[int, Any]] = {kind: {} for kind in _NEWS}
+        self._listener = listener
         self._own_ends = processes  # Those that come after `close` are not failures.
         self._changed = threading.Condition()
         self._kept: list[tuple[int, str]] | None = [] if held_at else None
@@ -185,6 +190,7 @@ class LocalJob:
     def _start_clock(self) -> None:
         for progress_page in self.progress_pages:
             progress_page.hang_timeout, progress_page.start_timeout = self._timeouts
+            progress_page.compiling = 0  # What a spare has compiled has cost no time.
         if self._timeouts.start:
             _start(self._end_unless_started)
 
@@ -228,13 +234,19 @@ class LocalJob:
 
     def _read_reports(self, descriptor: int) -> None:
         with open(descriptor) as lines:
-            for index, kind, value in (line.split(" ", 2) for line in lines):
-                self._note(int(index), kind, json.loads(value))
+            for line in lines:
+                with contextlib.suppress(ValueError):  # A process was killed as it wrote.
+                    index, kind, value = line.split(" ", 2)
+                    listener = self._note if kind in _NEWS else self._listener
+                    if listener:
+                        listener(int(index), kind, json.loads(value))
 
     def _note(self, index: int, kind: str, value: Any) -> None:
         with self._changed:
             self._news[kind].setdefault(index, value)
             self._changed.notify_all()
+        if kind == "parked" and self._listener:
+            self._listener(index, kind, value)
 
     def _failures(self) -> list[FailedProcess]:
         with self._changed:
@@ -269,6 +281,13 @@ class LocalJob:
     def wait_until_held(self, timeout: float | None = None) -> bool:
         """Whether a spare got as far as it may."""
         return self._wait_for_all("held", timeout)
+
+    @property
+    def parked(self) -> list[bool]:
+        """Once all have handed over, whether each has left its shards with other hosts."""
+        with self._changed:
+            parked = self._news["parked"]
+            return list(parked.values()) if len(parked) == len(self._children) else []
 
     def loses_a_process(self, timeout: float = 0) -> bool:
         """Whether any process has ended, or does so within the timeout."""
@@ -310,6 +329,11 @@ class LocalJob:
             ):
                 break
         return _explain(failures, self._news["cause"].get(0), noticed)
+
+    def give_notice(self, notice: Notice) -> None:
+        """Comes before the signal that it explains."""
+        for progress_page in self.progress_pages:
+            progress_page.notice = max(progress_page.notice, notice)
 
     def send_signal(self, number: int, process: int | None = None) -> None:
         """Signals one process, or all."""

@@ -1,33 +1,29 @@
 """What comes after an attempt: who runs the next one, or why there is none. Pure functions."""
 
-import collections
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import typing
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from muster.launcher import _blame, _seating
 from muster.launcher._records import (
+    PREEMPTED,
     Cause,
+    CauseKind,
     Details,
     Host,
     HostReport,
     LogEntry,
     Marks,
-    Seat,
+    Sequel,
     Settings,
-    Streak,
 )
-from muster.runtime._internal import describe_hosts, join_address
+from muster.runtime._internal import Notice, describe_hosts, join_address
 
-SAME_STEP = 3  # Failures in a row at one step that stop the job.
-STRIKES = 3  # Failures within a day for which a host is set aside.
+TRIES = 3  # Failures in a row before a job gives up, and hosts lost before an upload does.
 
-_DAY = 86400.0
-_SHORT = 300.0  # Seconds. A script that reports no steps has failed "at the start" within these.
 _LONGEST_TEXT = 1000
-# A lost host makes the others fail, and so on down the list.
-_FIRST_TO_LAST = ("grow", "lost", "hang", "killed", "exited", "raised", "cut off", "failed")
 
 
 class Gathered(NamedTuple):
@@ -37,7 +33,9 @@ class Gathered(NamedTuple):
     known: Sequence[Host]  # All who may still be there.
     lost: Cause | None  # About the members who have not.
     marks: Marks  # From the last beacon, in case no member is left.
-    preempted: bool
+    notices: Mapping[int, Notice]  # By seat, even of hosts that are gone.
+    restart: bool  # Someone has asked for one.
+    waited: float  # Seconds since the gathering began.
     now: float
 
 
@@ -46,78 +44,58 @@ class NextEntry(NamedTuple):
     details: Details
 
 
-def seat_of(members: Sequence[Host], number: int) -> Seat:
-    """Hosts form a ring, in which each watches the two beside it."""
-    beside = {(number + step) % len(members) for step in (-1, 1)} - {number}
-    return Seat(number, tuple((other, members[other]) for other in sorted(beside)))
+class Wait(NamedTuple):
+    """Why there is no next entry yet."""
 
-
-def seating(before: Sequence[Host], present: Collection[Host], most: int) -> tuple[Host, ...]:
-    """Hosts keep their seats where they can, since their RAM holds those seats' shards."""
-    by_name = collections.defaultdict(list)
-    for host in sorted(set(present) - set(before), key=_natural, reverse=True):
-        by_name[host.name].append(host)
-    here = set(present)
-    # A launcher that was started again on the same host inherits the seat.
-    seats = [h if h in here else by_name[h.name].pop() if by_name[h.name] else None for h in before]
-    size = min(len(here), most)
-    newcomers = sorted((host for hosts in by_name.values() for host in hosts), key=_natural)
-    waiting = iter([*filter(None, seats[size:]), *newcomers])
-    return tuple(host or next(waiting) for host in (seats + [None] * size)[:size])
-
-
-def _natural(host: Host) -> tuple[list[str], str]:
-    return [part.zfill(20) for part in re.split(r"(\d+)", host.name)], host.id
+    text: str
+    to_check: Sequence[Host] = ()
 
 
 def is_last(settings: Settings, entry: LogEntry) -> bool:
-    """Whether no attempt can follow this one."""
-    return entry.restarts >= settings.restarts and not settings.grow
+    """Whether no attempt can follow this one. On a cluster, a hand-over always can."""
+    return settings.alone and entry.restarts >= settings.restarts
 
 
 def decide(
     settings: Settings, entry: LogEntry, details: Details, gathered: Gathered
-) -> NextEntry | str:
-    """The next entry, or what the job is waiting for."""
+) -> NextEntry | Wait:
     if entry.kind == "open":
         return _attempt(settings, entry, details, gathered, "")
-    reports = {
-        n: gathered.reports[h] for n, h in enumerate(details.members) if h in gathered.reports
-    }
-    marks = next((report.marks for report in reports.values()), gathered.marks)
-    details = replace(details, cause=None, marks=marks)
-    if len(reports) == entry.size and all(report.done for report in reports.values()):
-        return _end(
-            entry, details, gathered, 0, "the job was preempted." if gathered.preempted else ""
-        )
-    cause = _first_cause(details, gathered)
+    if entry.upload:
+        return _after_upload(settings, entry, details, gathered)
+    reports = [gathered.reports[host] for host in details.members if host in gathered.reports]
+    marks = reports[0].marks if reports else gathered.marks
+    stepped = details.stepped or bool(marks.progressed)
+    details = replace(details, cause=None, marks=marks, stepped=stepped)
+    is_done = len(reports) == entry.size and all(report.outcome.done for report in reports)
+    if is_done and not any(report.outcome.stopped for report in reports):
+        return _end(entry, details, gathered, 0, "")
+    failure = None if is_done else _first_cause(details, gathered)
+    planned = _planned_cause(details, gathered, failure)
+    cause = planned or failure
+    if not cause or _is_preempted(gathered):
+        text = f"{failure.text}. The job was preempted." if failure else "the job was preempted."
+        return _give_up(entry, replace(details, cause=failure), gathered, PREEMPTED, text)
     details = replace(details, cause=cause)
-    if gathered.preempted:
-        return _end(entry, details, gathered, cause.status, f"{cause.text}. The job was preempted.")
-    if cause.kind == "grow":
-        return _attempt(settings, entry, details, gathered, f"{cause.text}.")
-    step = reports[cause.seat].marks.step if cause.seat in reports else marks.step
-    details = _remember(details, cause, step, gathered.now - entry.time, gathered.now)
-    if (streak := details.streak) and len(streak.causes) >= SAME_STEP:
-        first = streak.causes[0]
-        where = "before its first step" if step is None else f"after step {step}"
-        text = f"the job has failed {SAME_STEP} times in a row {where}, so it stops."
-        return _end(entry, details, gathered, first.status, f"{text} First cause: {first.text}.")
-    if entry.restarts >= settings.restarts:
-        first = details.first_cause or cause
-        sequel = f" No restart is left. First cause: {first.text}." if first != cause else ""
-        return _end(entry, details, gathered, first.status, f"{cause.text}.{sequel}")
-    entry = replace(entry, restarts=entry.restarts + 1)
-    text = f"{cause.text}. Restart {entry.restarts} of {settings.restarts}."
-    return _attempt(settings, entry, details, gathered, text)
+    if planned or cause.kind == "grow":
+        return _go_on(settings, entry, details, gathered, f"{cause.text}.")
+    furthest = max((r.marks for r in reports), key=lambda m: m.step or 0, default=marks)
+    ran = max(0, cause.noticed - entry.time)
+    details = _blame.remember(details, cause, furthest, ran, settings.patience, gathered.now)
+    return _after_failure(settings, entry, details, gathered, cause)
+
+
+def _is_preempted(gathered: Gathered) -> bool:
+    """Whether someone wants the job to end, or no host is left to go on with it."""
+    is_anyone_staying = any(not report.notice for report in gathered.reports.values())
+    return Notice.END in gathered.notices.values() or not is_anyone_staying
 
 
 def _first_cause(details: Details, gathered: Gathered) -> Cause:
-    causes = [
-        cause for cause in (gathered.lost, *(r.cause for r in gathered.reports.values())) if cause
-    ]
+    found = (gathered.lost, *(report.outcome.cause for report in gathered.reports.values()))
+    causes, kinds = list(filter(None, found)), typing.get_args(CauseKind)
     unknown = Cause("failed", "a launcher lost touch with the job", gathered.now, gathered.now)
-    cause = min(causes, key=lambda cause: _FIRST_TO_LAST.index(cause.kind), default=unknown)
+    cause = min(causes, key=lambda cause: kinds.index(cause.kind), default=unknown)
     host = details.members[cause.seat].name if cause.seat is not None else None
     text = cause.text
     if host and cause.kind in ("killed", "exited", "failed"):
@@ -129,68 +107,183 @@ def _first_cause(details: Details, gathered: Gathered) -> Cause:
     return replace(cause, text=text[:_LONGEST_TEXT], host=host, began=began, noticed=noticed)
 
 
-def _remember(details: Details, cause: Cause, step: int | None, ran: float, now: float) -> Details:
-    streak = details.streak if details.streak and details.streak.step == step else None
-    # Hosts that drop out say nothing about the step.
-    if cause.kind not in ("lost", "cut off"):
-        earlier = streak.causes if streak else ()
-        streak = Streak(step, (*earlier, cause)) if step is not None or ran < _SHORT else None
-    strikes = [strike for strike in details.strikes if now - strike[1] < _DAY]
-    strikes += [(cause.host, now)] if cause.host else []
-    aside = tuple(name for name in details.aside if name in dict(strikes))
-    twice = streak and [c.host for c in streak.causes[-2:]] == [cause.host] * 2
-    often = sum(name == cause.host for name, _ in strikes) >= STRIKES
-    if cause.host and cause.host not in aside and (twice or often):
-        aside = (*aside, cause.host)
-    first = details.first_cause or cause
-    return replace(details, first_cause=first, streak=streak, strikes=tuple(strikes), aside=aside)
+def _planned_cause(details: Details, gathered: Gathered, failure: Cause | None) -> Cause | None:
+    """Whatever fails after a notice uses up no restart, or a warning would be worse than none."""
+    now = gathered.now - gathered.waited
+    times = (failure.began, failure.noticed) if failure else (details.marks.progressed or now, now)
+    if names := [details.members[seat].name for seat in sorted(gathered.notices)]:
+        text = f"host {describe_hosts(names)} has left"
+        text = f"hosts {describe_hosts(names)} have left" if len(names) > 1 else text
+        return Cause("drained", text, *times, host=names[0])
+    return Cause("requested", "a restart was asked for", *times) if gathered.restart else None
 
 
-def _usable(ready: Iterable[Host], aside: Sequence[str], least: int) -> list[Host]:
-    """Hosts that were set aside are used only if the job could not run without them."""
-    ranked = sorted(ready, key=lambda host: aside.index(host.name) if host.name in aside else -1)
-    return ranked[: max(least, sum(host.name not in aside for host in ranked))]
+def _after_failure(
+    settings: Settings, entry: LogEntry, details: Details, gathered: Gathered, cause: Cause
+) -> NextEntry | Wait:
+    streak = details.streak if cause.kind not in ("lost", "cut off") else None
+    patience = settings.patience if details.stepped else 0
+    if streak and streak.count >= TRIES and streak.seconds >= patience:
+        first = streak.causes[0]
+        where = f"after step {streak.step}" if details.stepped else "before its first step"
+        lasting = f", for {streak.seconds:.0f} s" if patience else ""
+        text = f"the job has failed {streak.count} times in a row {where}{lasting}, so it stops."
+        return _give_up(
+            entry, details, gathered, first.status, f"{text} First cause: {first.text}."
+        )
+    if entry.restarts >= settings.restarts:
+        first = details.first_cause or cause
+        sequel = f" No restart is left. First cause: {first.text}." if first != cause else ""
+        return _give_up(entry, details, gathered, first.status, f"{cause.text}.{sequel}")
+    if gathered.waited < (pause := _blame.pause(streak, patience)):
+        return Wait(f"{cause.text}. No step was made, so the next attempt waits {pause:.0f} s.")
+    entry = replace(entry, restarts=entry.restarts + 1)
+    text = f"{cause.text}. Restart {entry.restarts} of {settings.restarts}."
+    return _attempt(settings, entry, details, gathered, text)
+
+
+def _go_on(
+    settings: Settings, entry: LogEntry, details: Details, gathered: Gathered, text: str
+) -> NextEntry | Wait:
+    upload = _is_step_leaving(details, gathered) and _upload(
+        entry, details, gathered, Sequel(None, text, details.members)
+    )
+    return upload or _attempt(settings, entry, details, gathered, text)
+
+
+def _is_step_leaving(details: Details, gathered: Gathered) -> bool:
+    """Whether a host is about to go with shards that it has not handed over."""
+    reports = (gathered.reports.get(host) for host in details.members)
+    return any(r and r.notice and r.outcome.holds and not r.outcome.evacuated for r in reports)
+
+
+def _give_up(
+    entry: LogEntry, details: Details, gathered: Gathered, status: int, text: str
+) -> NextEntry:
+    upload = _upload(entry, details, gathered, Sequel(status, text, details.members))
+    return upload or _end(entry, details, gathered, status, text)
+
+
+def _upload(
+    entry: LogEntry, details: Details, gathered: Gathered, sequel: Sequel
+) -> NextEntry | None:
+    """An attempt of the hosts whose RAM may have a step that the store lacks, if there are any."""
+    seated = set(details.members)
+    members = tuple(
+        host
+        for host, report in gathered.reports.items()
+        if report.outcome.holds and report.state == "ready"
+        if host in seated or not report.notice
+    )
+    if not members:
+        return None
+    text = f"putting the newest step into the store, from the RAM of {len(members)} host(s)."
+    details = replace(details, sequel=replace(sequel, tries=sequel.tries + 1))
+    return _seat(replace(entry, upload=True), details, gathered, members, text)
+
+
+def _after_upload(
+    settings: Settings, entry: LogEntry, details: Details, gathered: Gathered
+) -> NextEntry | Wait:
+    sequel = details.sequel
+    assert sequel
+    reports = filter(None, map(gathered.reports.get, details.members))
+    stored = next((report.marks for report in reports if report.outcome.done), None)
+    is_needed = sequel.status is not None or _is_step_leaving(details, gathered)
+    may_try = not stored and gathered.lost and is_needed and sequel.tries < TRIES
+    if may_try and (again := _upload(entry, details, gathered, sequel)):
+        return again
+    result = " The newest step could not be stored, and stays in the hosts' RAM."
+    if stored:
+        result = "" if stored.step is None else f" Step {stored.step} is in the store."
+    entry, details = (
+        replace(entry, upload=False),
+        replace(details, members=sequel.seats, sequel=None),
+    )
+    if sequel.status is not None:
+        return _end(entry, details, gathered, sequel.status, sequel.text + result)
+    if _is_preempted(gathered):
+        return _end(entry, details, gathered, PREEMPTED, f"the job was preempted.{result}")
+    return _attempt(settings, entry, details, gathered, sequel.text + result)
 
 
 def _attempt(
     settings: Settings, entry: LogEntry, details: Details, gathered: Gathered, text: str
-) -> NextEntry | str:
-    ready = [host for host, report in gathered.reports.items() if report.state == "ready"]
+) -> NextEntry | Wait:
+    staying = {h: r for h, r in gathered.reports.items() if r.state == "ready" and not r.notice}
+    unfit = {host: r.check_output for host, r in staying.items() if r.check == "failed"}
+    ready = [host for host in staying if host not in unfit]
     before = details.members if entry.kind == "attempt" else ()
-    names = {host.name for host in gathered.reports}
-    if len(ready) < settings.least:
-        gone = describe_hosts(host.name for host in before if host.name not in names)
-        missing = gone and f" Missing: {gone}."
-        present = describe_hosts(sorted(host.name for host in ready))
-        count = settings.least - len(ready)
-        return (
-            f"waiting for {count} more host{'s' * (count > 1)}: the job needs {settings.least}, "
-            f"and has {len(ready)} ({present}).{missing}"
+    if settings.alone and unfit and gathered.waited >= settings.patience * details.stepped:
+        return _give_up(
+            entry, details, gathered, 1, "this host's check has failed, so the job stops."
         )
-    members = seating(details.members, _usable(ready, details.aside, settings.least), settings.most)
+    if len(ready) < settings.least:
+        return Wait(_describe_lack(settings, before, ready, unfit))
+    usable = _seating.usable(ready, details.aside, settings.least)
+    members = _seating.seating(details.members, usable, settings.most)
+    blamed, proven = details.cause and details.cause.host, set(before)
+    suspects = (host for host in members if host not in proven or host.name == blamed)
+    if unchecked := [host for host in suspects if staying[host].check != "passed"]:
+        return Wait("waiting for the hosts' checks.", unchecked)
     seated = {host.name for host in members}
     if left_out := [h.name for h in before if h.name in details.aside and h.name not in seated]:
         text += f" Set aside for failing again and again: {describe_hosts(left_out)}."
-    if len(members) != (entry.size or settings.most):
+    text += _describe_unfit(unfit)
+    if len(members) != (len(before) or settings.most):
         text += f" Running on {len(members)} of {settings.most} hosts."
-    standbys = tuple(sorted(set(ready) - set(members), key=_natural))
+    entry = replace(
+        entry,
+        attempt=entry.attempt + 1,
+        generation=entry.generation + gathered.restart,
+        reached=max(
+            (n for n in (details.marks.step, entry.reached) if n is not None), default=None
+        ),
+    )
+    details = replace(details, streak=None) if gathered.restart else details
+    following, details = _seat(entry, details, gathered, members, text.strip())
+    return NextEntry(following, replace(details, absent=details.absent[: 2 * settings.most]))
+
+
+def _describe_lack(
+    settings: Settings, before: Sequence[Host], ready: list[Host], unfit: Mapping[Host, str]
+) -> str:
+    if settings.alone:
+        return "waiting for this host to pass its check."
+    names, count = {host.name for host in (*ready, *unfit)}, settings.least - len(ready)
+    gone = describe_hosts(host.name for host in before if host.name not in names)
+    present = describe_hosts(sorted(host.name for host in ready))
+    return (
+        f"waiting for {count} more host{'s' * (count > 1)}: the job needs {settings.least}, "
+        f"and has {len(ready)} ({present}).{gone and f' Missing: {gone}.'}{_describe_unfit(unfit)}"
+    )
+
+
+def _describe_unfit(unfit: Mapping[Host, str]) -> str:
+    if not unfit:
+        return ""
+    names, output = describe_hosts(host.name for host in unfit), next(iter(unfit.values()))
+    return f" Standing aside after a failed check: {names} ({output})."
+
+
+def _seat(
+    entry: LogEntry, details: Details, gathered: Gathered, members: tuple[Host, ...], text: str
+) -> NextEntry:
+    here = {h for h, r in gathered.reports.items() if r.state == "ready" and not r.notice}
+    standbys = tuple(sorted(here - set(members), key=_seating.natural))
     known = dict.fromkeys([*(host.name for host in gathered.known), *details.absent])
-    here = {host.name for host in ready}
-    absent = tuple(name for name in known if name not in here)[: 2 * settings.most]
+    names = {host.name for host in (*here, *members)}
+    absent = tuple(name for name in known if name not in names)
     following = replace(
         entry,
         index=entry.index + 1,
         kind="attempt",
         time=gathered.now,
         leader=members[0],
-        text=text.strip(),
-        attempt=entry.attempt + 1,
+        text=text,
         size=len(members),
         outsiders=len(standbys) + len(absent),
         coordinator=join_address(members[0].address, gathered.reports[members[0]].port),
-        reached=max(
-            (n for n in (details.marks.step, entry.reached) if n is not None), default=None
-        ),
     )
     return NextEntry(following, replace(details, members=members, standbys=standbys, absent=absent))
 

@@ -7,8 +7,27 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from muster.runtime._internal import Notice
+
 FORMAT = 1
 SIGNATURE = 64  # Bytes.
+
+PREEMPTED = 143  # The status of a job that is to be started again, as after a SIGTERM.
+
+# A lost host makes the others fail, and so on down the list.
+CauseKind = Literal[
+    "drained",
+    "requested",
+    "grow",
+    "lost",
+    "hang",
+    "killed",
+    "exited",
+    "raised",
+    "cut off",
+    "failed",
+]
+CheckState = Literal["passed", "due", "running", "failed"]  # Of `--check`.
 
 _T = TypeVar("_T")
 
@@ -19,8 +38,11 @@ class Settings:
     most: int
     processes: int = 1  # On each host.
     script: str = ""
+    arguments: tuple[str, ...] = ()  # Of the script, but for those of this host alone.
     restarts: int = 0
+    patience: float = 1800.0  # Seconds for which attempts may fail without a new step.
     grow: bool = False
+    alone: bool = False  # The whole job is on this machine, with no rendezvous.
     timeout: float = 3.0  # Seconds of silence after which a host is given up.
     launch: str = ""  # The scheduler's name for this launch of the job, if it has one.
 
@@ -31,7 +53,7 @@ class Settings:
         return f"--hosts {hosts} -n {self.processes} --host-timeout {self.timeout:g} {self.script}"
 
     @property
-    def patience(self) -> float:
+    def crowd_timeout(self) -> float:
         """`timeout`, for when all launchers report to one leader, four times in this time each.
 
         So the leader gets no more than about 4,000 a second, however large the job.
@@ -69,7 +91,7 @@ class Host(_Record, frozen=True):
 class Cause(_Record, frozen=True):
     """Why an attempt has ended."""
 
-    kind: Literal["grow", "lost", "hang", "killed", "exited", "raised", "cut off", "failed"]
+    kind: CauseKind
     text: str
     began: float
     noticed: float
@@ -88,6 +110,8 @@ class Marks(_Record, frozen=True):
     caught_up: float | None = None  # Its first step past those of the attempts before.
     progressed: float | None = None  # Its latest step.
     step: int | None = None
+    compiling_first: float = 0  # Seconds, before the restore and from then until it caught up.
+    compiling_later: float = 0
 
 
 class LogEntry(_Record, frozen=True):
@@ -109,13 +133,36 @@ class LogEntry(_Record, frozen=True):
     coordinator: str = ""
     reached: int | None = None  # The highest step of the attempts before.
     status: int = 0
+    upload: bool = False  # The attempt does not train. It puts the newest step into the store.
+    generation: int = 0  # How often a restart with new code has been asked for.
+
+    @property
+    def preempted(self) -> bool:
+        """Whether the job has ended, and is meant to go on when it is started again."""
+        # In older logs it has status 0, but unlike a finished job it has a text.
+        return self.kind == "end" and (
+            self.status == PREEMPTED or bool(self.text and not self.status)
+        )
 
 
 class Streak(_Record, frozen=True):
-    """Failures in a row at one step."""
+    """Failures in a row with no new step between them."""
 
     step: int | None
-    causes: tuple[Cause, ...]
+    causes: tuple[Cause, ...]  # The first, and the last two.
+    count: int = 0
+    seconds: float = 0  # That the attempts after the first failure took, with the pauses.
+    restored: int | None = None  # The step from which the last of those went on.
+    blameless: bool = False  # The failures went on without the host that was blamed for them.
+
+
+class Sequel(_Record, frozen=True):
+    """What follows an upload."""
+
+    status: int | None  # That of the job's end. With None, it trains on.
+    text: str
+    seats: tuple[Host, ...] = ()  # Of the last attempt that trained.
+    tries: int = 0
 
 
 class Details(_Record, frozen=True):
@@ -130,6 +177,9 @@ class Details(_Record, frozen=True):
     streak: Streak | None = None
     strikes: tuple[tuple[str, float], ...] = ()  # Who was blamed, and when.
     aside: tuple[str, ...] = ()
+    stepped: bool = False  # Whether any attempt has made a step.
+    sequel: Sequel | None = None
+    arguments: bytes = b""  # The script's, encrypted. They tell a stranger how its own differ.
 
 
 class Beacon(_Record, frozen=True):
@@ -151,18 +201,31 @@ class Seat(_Record, frozen=True):
 class Beat(_Record, frozen=True, tag="Beat"):
     """Between the neighbours in an attempt."""
 
-    preempted: bool = False  # Passed on around the ring, in case its leader is the next to go.
+    notice: Notice = Notice.NONE
+
+
+class Outcome(_Record, frozen=True):
+    """How a host's processes stand in an attempt."""
+
+    done: bool = False  # All have exited with 0, or are parked.
+    parked: bool = False  # They have handed over, and wait to be killed.
+    stopped: bool = False  # They were told to stop, so the job has not finished.
+    holds: bool = False  # This host's RAM may have a step that the store lacks.
+    evacuated: bool = False  # Hosts that stay have all of that too.
+    cause: Cause | None = None
 
 
 class HostReport(_Record, frozen=True, tag="Report"):
     """To the leader, from a launcher that is not just running its processes."""
 
-    state: Literal["running", "stopping", "ready", "leaving"]
+    state: Literal["running", "stopping", "ready"]
     port: int  # Reserved, in case this host is to run the next coordinator.
     hears: bool  # Packets get through in the other direction, too.
-    done: bool = False
-    preempted: bool = False
-    cause: Cause | None = None
+    notice: Notice = Notice.NONE
+    notices: dict[int, Notice] = {}  # Of some other seats, which may be gone by now.
+    check: CheckState = "passed"
+    check_output: str = ""
+    outcome: Outcome = Outcome()
     marks: Marks = Marks()
 
 
@@ -172,8 +235,10 @@ class Lead(_Record, frozen=True, tag="Lead"):
     rank: int
     gathering: bool  # The attempt is over: stop the processes.
     asking: bool = False  # It wants a report now.
-    preempted: bool = False
+    waiting: bool = False  # No entry comes soon, so a host that is leaving need not stay for it.
+    notices: dict[int, Notice] = {}
     under_way: bool = False  # The job has saved, and a spare may run its set-up.
+    order: Literal["leave", "check", None] = None
 
 
 class EntryNews(_Record, frozen=True, tag="News"):

@@ -7,14 +7,15 @@ it has nobody to talk to, it opens no socket for that.
 import asyncio
 import contextlib
 import hashlib
-import hmac
-import os
+import pathlib
 import signal
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from muster.launcher._agreement import (
     ENDING,
+    Keys,
     Launcher,
     MemoryFiles,
     Network,
@@ -22,10 +23,13 @@ from muster.launcher._agreement import (
     RendezvousFiles,
     RendezvousLog,
     StoredFiles,
+    Superseded,
     job_secret,
     join,
     own_address,
 )
+from muster.launcher._cache import CompilationCache
+from muster.launcher._check import Check, Probe
 from muster.launcher._keeper import Printer, ProcessKeeper, Program
 from muster.launcher._records import Settings
 from muster.runtime._internal import SECRET, Clock, cache_variables
@@ -41,31 +45,33 @@ def launch_name(environ: Mapping[str, str], arguments: Sequence[str]) -> str:
     return name and hashlib.sha256(ascii([name, *arguments]).encode()).hexdigest()[:32]
 
 
-def run_alone(settings: Settings, program: Program, say: Callable[[str], None]) -> int:
+class Hooks(NamedTuple):
+    """What a launcher calls, besides its program."""
+
+    say: Callable[[str], None]
+    # Gives back the RAM of a "run" that a process has reported, once the job has finished. With
+    # True, the job has gone on without this host, and so has no need of anything in it.
+    release: Callable[[dict[str, Any], bool], None]
+    check: Probe | None = None
+
+
+def run_alone(settings: Settings, program: Program, hooks: Hooks) -> int:
     """Runs the whole job on this machine, and returns its exit status."""
-    with tempfile.TemporaryDirectory(prefix="muster-cache-") as cache:
-        if settings.restarts:
-            program = program._replace(environment=cache_variables(cache, settings.processes))
-        return asyncio.run(_run(settings, program, MemoryFiles(), None, say))
+    return asyncio.run(_run(settings, program, MemoryFiles(), None, hooks))
 
 
 def run_on_cluster(
-    settings: Settings,
-    program: Program,
-    directory: str,
-    address: str | None,
-    say: Callable[[str], None],
+    settings: Settings, program: Program, directory: str, address: str | None, hooks: Hooks
 ) -> int:
-    """Takes part in the job until it ends, and returns its exit status."""
-    return asyncio.run(_run(settings, program, StoredFiles(directory), own_address(address), say))
+    """Takes part in the job until it ends or this host leaves, and returns the exit status."""
+    files, address = StoredFiles(directory), own_address(address)
+    while True:
+        with contextlib.suppress(Superseded):
+            return asyncio.run(_run(settings, program, files, address, hooks))
 
 
 async def _run(
-    settings: Settings,
-    program: Program,
-    files: RendezvousFiles,
-    address: str | None,
-    say: Callable[[str], None],
+    settings: Settings, program: Program, files: RendezvousFiles, address: str | None, hooks: Hooks
 ) -> int:
     """`address` is where other launchers reach this one, or None if there are none."""
     loop, task, launcher = asyncio.get_running_loop(), asyncio.current_task(), None
@@ -82,28 +88,53 @@ async def _run(
 
     for number in _forwarded_signals():
         loop.add_signal_handler(number, on_signal, number)
-    with contextlib.ExitStack() as stack:
-        printer = stack.enter_context(contextlib.closing(Printer(say)))
+    async with contextlib.AsyncExitStack() as stack:
+        printer = stack.enter_context(contextlib.closing(Printer(hooks.say)))
         try:
-            secret = await job_secret(files, settings.jitter())
-            key = hmac.digest(secret, os.fsencode(settings.shape), "sha256")
-            network = Network(address, key) if address else NoNetwork()
+            keys = Keys(await job_secret(files, settings.jitter()), settings)
+            network = Network(address, keys.job) if address else NoNetwork()
+            log, me = RendezvousLog(files, keys), network.me
             stack.callback(network.close)
-            log, me = RendezvousLog(files, key), network.me
             entry = await join(log, settings, me, printer.say)
         except asyncio.CancelledError as signalled:
             return 128 + int(signalled.args[0])
-        # The processes' certificates follow from this. It holds for this job alone.
-        theirs = {SECRET: hmac.new(key, f"processes of {entry.job}".encode(), "sha256").hexdigest()}
-        program = program._replace(environment={**(program.environment or {}), **theirs})
-        keeper = ProcessKeeper(program, settings.processes, address is None, changed, printer)
-        stack.callback(keeper.close)
-        launcher = Launcher(settings, me, entry, log, keeper, network.send, printer.say, Clock())
+        variables, prepare = _open_cache(stack, settings, files, keys, printer.say)
+        variables |= {**(program.environment or {}), SECRET: keys.for_processes(entry.job)}
+        program = program._replace(environment=variables)
+        keeper = ProcessKeeper(
+            program, settings.processes, settings.alone, changed, printer, prepare
+        )
+        stack.push_async_callback(asyncio.to_thread, keeper.close)
+        check = stack.enter_context(contextlib.closing(Check(hooks.check, printer.say, changed)))
+        parts = log, keeper, check, network.send, printer.say, Clock()
+        launcher = Launcher(settings, me, entry, *parts)
         stack.callback(asyncio.create_task(network.serve(launcher.receive)).cancel)
-        return await launcher.run()
+        if (status := await launcher.run()) == 0:
+            for run in keeper.runs.values():
+                hooks.release(run, not launcher.has_seat)
+        return status
 
 
-def _forwarded_signals() -> list[signal.Signals]:
+def _open_cache(
+    stack: contextlib.AsyncExitStack,
+    settings: Settings,
+    files: RendezvousFiles,
+    keys: Keys,
+    say: Callable[[str], None],
+) -> tuple[dict[str, str], Callable[[], object]]:
+    """Returns the processes' variables, and what the keeper's thread calls before an attempt."""
+    if settings.alone and not settings.restarts:
+        return {}, lambda: None
+    folder = tempfile.TemporaryDirectory(prefix="muster-cache-", ignore_cleanup_errors=True)
+    path, loop = pathlib.Path(stack.enter_context(folder)), asyncio.get_running_loop()
+    cache = CompilationCache(path, None if settings.alone else files, keys.secret, say)
+    stack.push_async_callback(cache.finish)
+    stack.callback(asyncio.create_task(cache.serve(settings.most)).cancel)
+    variables = cache_variables(path, settings.processes * settings.most)
+    return variables, lambda: asyncio.run_coroutine_threadsafe(cache.prepare(), loop).result()
+
+
+def _forwarded_signals() -> list[int]:
     """Under nohup, SIGHUP stays ignored."""
     numbers = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
     return [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from muster.launcher._agreement import RendezvousFiles, RendezvousLog, StoredFiles
-from muster.launcher._records import FORMAT, Beacon, Cause, Details, LogEntry, Marks
+from muster.launcher._records import FORMAT, PREEMPTED, Beacon, Cause, Details, LogEntry, Marks
 
 _STALE = 15.0  # Seconds without a beacon after which a job is shown as silent.
-_PARTS = ("noticing", "starting", "restoring", "repeating")
+_PARTS = ("noticing", "starting", "compiling", "restoring", "repeating")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Restart:
 
 @dataclasses.dataclass(frozen=True)
 class JobStatus:
-    state: str  # "waiting", "running", "restarting", "silent", "finished" or "failed".
+    # One of "waiting", "running", "restarting", "silent", "finished", "preempted" or "failed".
+    state: str
     message: str
     exit_status: int | None
     step: int | None
@@ -50,21 +51,32 @@ def read_status(directory: str) -> JobStatus:
 
 
 async def status_of(files: RendezvousFiles) -> JobStatus:
-    log, entries = RendezvousLog(files, None), list[tuple[LogEntry, Details]]()
-    for index in reversed(await log.indices()):
+    log = RendezvousLog(files, None)
+    entries = await read_entries(log)
+    return summarise(entries, await log.beacons(entries[-1][0].index), time.time())
+
+
+async def read_entries(
+    log: RendezvousLog, most: int | None = None
+) -> list[tuple[LogEntry, Details]]:
+    """The last ones of the latest job, in order."""
+    entries = list[tuple[LogEntry, Details]]()
+    for index in (await log.indices())[::-1][:most]:
         if not (found := await log.head(index)) or not found.entry:
             raise ValueError(
-                f"Entry {index} of {files.root}/log is damaged, or not in format {FORMAT}. "
+                f"Entry {index} of {log.root}/log is damaged, or not in format {FORMAT}. "
                 "If a later release of Muster wrote it, use that one."
             )
+        if entries and found.entry.job != entries[0][0].job:  # The directory was once emptied.
+            break
         entries.insert(0, (found.entry, await log.details(index)))
         if found.entry.kind == "open":
             break
     if not entries:
         raise ValueError(
-            f"{files.root} holds no job. Give the directory of `muster run --rendezvous`."
+            f"{log.root} holds no job. Give the directory of `muster run --rendezvous`."
         )
-    return summarise(entries, await log.beacons(entries[-1][0].index), time.time())
+    return entries
 
 
 class _LoggedAttempt(NamedTuple):
@@ -83,7 +95,7 @@ def summarise(
     attempts = [
         _LoggedAttempt(entry, details.cause, own)
         for (entry, details), own in zip(entries, marks, strict=True)
-        if entry.kind == "attempt"
+        if entry.kind == "attempt" and not entry.upload
     ]
     end = max(last.time, beacon.time if beacon else 0)
     start = attempts[0].entry.time if attempts else end
@@ -98,16 +110,23 @@ def summarise(
     first_start = max(0, min(stepped or faults[1], faults[1]) - start)
     wasted = first_start + sum(sum(restart.seconds_lost.values()) for restart in restarts)
     state, message = _state(last, beacon, now - end)
-    if state in ("waiting", "restarting", "failed") and attempts and attempts[-1].marks.caught_up:
+    if (
+        state in ("waiting", "restarting", "failed", "preempted")
+        and attempts
+        and attempts[-1].marks.caught_up
+    ):
         wasted += max(0, end - (attempts[-1].marks.progressed or end))
     steps = [(round(at - start, 3), step) for a in attempts for at, step in _points(a.marks)]
-    measured = steps and end > start
+    measured, seats = (
+        steps and end > start,
+        (details.sequel.seats if details.sequel else details.members),
+    )
     return JobStatus(
         state=state,
         message=message,
-        exit_status=last.status if last.kind == "end" else None,
+        exit_status=(PREEMPTED if last.preempted else last.status) if last.kind == "end" else None,
         step=steps[-1][1] if steps else None,
-        hosts=[host.name for host in details.members] if attempts else [],
+        hosts=[host.name for host in seats] if attempts else [],
         standbys=[h.name for h in beacon.standbys if h.name not in details.aside] if beacon else [],
         set_aside=list(details.aside),
         started=start if attempts else None,
@@ -126,6 +145,9 @@ def _restart(
     stages = [cause.noticed, marks.restoring or marks.stepped, marks.restored or marks.stepped]
     times = [fault, *(min(stage or end, end) for stage in [*stages, marks.caught_up])]
     spans = itertools.pairwise(itertools.accumulate(times, max))
+    noticing, starting, restoring, repeating = (b - a for a, b in spans)
+    first, later = min(marks.compiling_first, starting), min(marks.compiling_later, repeating)
+    parts = noticing, starting - first, first + later, restoring, repeating - later
     return Restart(
         time=round(fault - start, 3),
         kind=cause.kind,
@@ -134,7 +156,7 @@ def _restart(
         step=before.marks.step,
         restored_step=marks.restored_step,
         hosts=after.entry.size,
-        seconds_lost={part: round(b - a, 3) for part, (a, b) in zip(_PARTS, spans, strict=True)},
+        seconds_lost={name: round(part, 3) for name, part in zip(_PARTS, parts, strict=True)},
     )
 
 
@@ -146,10 +168,14 @@ def _points(marks: Marks) -> Iterator[tuple[float, int]]:
 
 
 def _state(last: LogEntry, beacon: Beacon | None, silence: float) -> tuple[str, str]:
+    if last.preempted:
+        return "preempted", last.text
     if last.kind == "end":
         return "failed" if last.status else "finished", last.text
     if silence > _STALE:
         return "silent", f"no launcher has shown a sign of life for {silence:.0f} s."
     if last.kind == "open" or (beacon and beacon.waiting):
         return "waiting", beacon.waiting if beacon else ""
+    if last.upload:
+        return "restarting", last.text
     return "restarting" if beacon and beacon.gathering else "running", ""

@@ -13,13 +13,13 @@ from muster.runtime import (
     _identity,
     _jax,
     _launchers,
+    _link,
     _monitored,
     _rendezvous,
-    _spare,
     _text,
 )
 from muster.runtime._checks import check_integer
-from muster.runtime._spare import Point
+from muster.runtime._link import Point
 
 _LOOPBACKS = (_rendezvous.LOOPBACK, "localhost")
 _HEAD_START = 10.0  # Seconds for the coordinator to listen. Any further wait is left to JAX.
@@ -51,9 +51,9 @@ def initialize(
     """Starts JAX's distributed system under any launcher, or does nothing when alone.
 
     Every process calls this, before any JAX computation. Explicit arguments win over what the
-    launcher says. For several CPU processes it turns JAX's persistent compilation cache off, which
-    gains them nothing and can hang them. From then on, one process that raises or dies ends them
-    all within seconds.
+    launcher says. For several CPU processes on JAX before 0.12.2, it turns JAX's persistent
+    compilation cache off, which gains them nothing and can hang them. From then on, one process
+    that raises or dies ends them all within seconds.
 
     Args:
         coordinator_address: HOST:PORT where process 0 will listen.
@@ -62,7 +62,7 @@ def initialize(
         skip: True, or a reason as text, leaves the distributed system alone.
         **jax_kwargs: Passed on to `jax.distributed.initialize`.
     """
-    _spare.hold_spare_at(Point.INITIALIZE)
+    _link.hold_spare_at(Point.INITIALIZE)
     if reason := _reason_to_skip(skip):
         return _not_started(reason)
     address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS")
@@ -75,6 +75,7 @@ def initialize(
     if size is not None and rank is not None and rank >= size:
         raise ValueError(f"process_id must be below num_processes ({size}), but is {rank}.")
     if size == 1:
+        _compilation.take_offer()
         return _not_started("the job has a single process", launcher)
 
     if not launch and None in (address, size, rank):

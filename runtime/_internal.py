@@ -16,6 +16,7 @@ from muster.runtime._jax import (
     has_preemption_service,
     is_connected,
     is_single_device_sharding,
+    is_whole_program,
     may_use_tpu,
     option,
     preemption_noticed,
@@ -26,11 +27,21 @@ from muster.runtime._lifecycle import (
     SigtermCatcher,
     cover_worker,
     fail_at_exit,
+    flush_output,
     is_clean_exit,
     is_interactive,
     on,
     run_after_success,
     uncaught_error,
+)
+from muster.runtime._link import (
+    RAM_RUNS,
+    Notice,
+    Point,
+    hold_spare_at,
+    invite_spare,
+    launcher,
+    tell_launcher,
 )
 from muster.runtime._monitor import (
     HANG_STATUS,
@@ -55,7 +66,6 @@ from muster.runtime._placement import is_key
 from muster.runtime._rendezvous import LOOPBACK, route_to
 from muster.runtime._rendezvous import join as join_address
 from muster.runtime._rendezvous import reserve as reserve_port
-from muster.runtime._spare import Point, hold_spare_at, invite_spare
 from muster.runtime._stores import (
     KeyValueStore,
     StoreRequest,

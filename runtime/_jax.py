@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import api, array, cloud_tpu_init, core, distributed, xla_bridge
+from jax._src import api, array, cloud_tpu_init, compilation_cache, core, distributed, xla_bridge
 from jax._src.interpreters import pxla
 
 ServiceError = jax.errors.JaxRuntimeError
@@ -144,6 +144,14 @@ def on_cloud_tpu() -> bool:
 def option(name: str) -> Any:
     """The value of one of JAX's options, or None if this release lacks it."""
     return getattr(jax.config, name, None)
+
+
+def is_whole_program(entry: bytes) -> bool:
+    """JAX writes a file of its compilation cache in place, and never replaces a damaged one."""
+    try:
+        return bool(compilation_cache.decompress_executable(entry))
+    except Exception:  # Each of its compressors has an error of its own.
+        return False
 
 
 def array_in(ref: Any) -> jax.Array:

@@ -115,11 +115,16 @@ def run_after_success(key: Hashable, program: str, argument: Any) -> None:
     _programs[key] = program, argument
 
 
-def exit_now(status: int) -> None:
+def flush_output() -> None:
+    """For a process that is about to end without its exit handlers."""
     with contextlib.suppress(Exception):
         sys.stdout.flush()
         sys.stderr.flush()
         logging.shutdown()
+
+
+def exit_now(status: int) -> None:
+    flush_output()
     os._exit(status)
 
 

@@ -17,8 +17,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from muster.runtime import _identity, _jax, _lifecycle, _monitor, _rendezvous, _spare, _tls
+import jax
+
+from muster.runtime import _identity, _jax, _lifecycle, _monitor, _rendezvous, _tls
 from muster.runtime._lifecycle import is_interactive
+from muster.runtime._link import launcher
 from muster.runtime._text import describe_error
 
 _KEY = "muster/monitor"
@@ -39,7 +42,7 @@ main()
 """
 _BLOCKED = signal.valid_signals() - {signal.SIGTSTP}  # Launchers signal whole process groups.
 
-_launcher = _spare.launcher()
+_launcher = launcher()
 _page = _launcher.page if _launcher else _monitor.new_page()
 progress_page = _monitor.ProgressPage.of(_page)
 _lock = threading.RLock()
@@ -256,10 +259,20 @@ def restoring() -> Iterator[Callable[[int], None]]:
 
     if first:
         progress_page.restoring = progress_page.restoring or time.monotonic()
+        progress_page.compiling_first = progress_page.compiling
     with watchdog_paused():
         yield note_step
     if first:
         progress_page.restored = time.monotonic()
+
+
+def _note_compile(event: str, duration_secs: float, **_: str | int) -> None:
+    if event == "/jax/core/compile/backend_compile_duration":
+        progress_page.compiling += duration_secs
+
+
+if _launcher:  # For `muster status`.
+    jax.monitoring.register_event_duration_secs_listener(_note_compile)
 
 
 @_lifecycle.on("exit", "monitor")

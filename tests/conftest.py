@@ -34,7 +34,9 @@ for number in SIGNALS:
 
 # These files start first, so that no worker is still in one when the others have finished.
 LONGEST = [
+    "tests/launcher/test_drains.py",
     "tests/cli/test_demo.py",
+    "tests/launcher/test_ram.py",
     "tests/launcher/test_one_machine.py",
     "tests/test_examples.py",
     "tests/checkpointing/save/test_faults.py",

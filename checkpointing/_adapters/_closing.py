@@ -12,7 +12,7 @@ import signal
 
 from absl import logging
 
-from muster.checkpointing._adapters._handover import PATIENCE, Handover, log_unstored
+from muster.checkpointing._adapters._delivery import PATIENCE, Delivery, log_unstored
 from muster.checkpointing._adapters._orbax import OrbaxManager
 from muster.checkpointing._adapters._steps import RamSteps, warn
 from muster.checkpointing._session import Cause
@@ -42,10 +42,10 @@ class Closer:
         places: Places,
         orbax: OrbaxManager,
         ram: RamSteps,
-        handover: Handover,
+        delivery: Delivery,
         was_sigterm_fatal: bool,
     ) -> None:
-        self._places, self._orbax, self._ram, self._handover = places, orbax, ram, handover
+        self._places, self._orbax, self._ram, self._delivery = places, orbax, ram, delivery
         self._in_place_of_default = signal.getsignal(signal.SIGTERM) if was_sigterm_fatal else None
         self._pid, _open[places] = os.getpid(), self
 
@@ -66,12 +66,15 @@ class Closer:
         if ending.action == "abandon":
             assert error
             return self._abandon(error)
+        if ending.action == "hand over":
+            return self._hand_over()
         try:
             with _runtime.kept_alive() if ending.stays_alive else contextlib.nullcontext():
                 self._meet(PATIENCE if error else None, ending.deadline)
                 failure = self._ram.settle()
-                self._handover.store_newest()
-            self._handover.empty_ram()
+                self._delivery.store_newest()
+            self._delivery.empty_ram()
+            self._delivery.tell_launcher(is_over=True)
             self._release()
             manager.close()
         except BaseException as problem:
@@ -83,6 +86,15 @@ class Closer:
             if failure and cause != "error":
                 raise failure
 
+    def _hand_over(self) -> None:
+        """It returns only by an error. The next job writes what Orbax has left unfinished."""
+        try:
+            if self._orbax.latest not in self._ram.manager.pinned:
+                self._orbax.wait()  # RAM could not take that step.
+        finally:
+            self._release()
+        self._ram.manager.close()
+
     def end_in_crash(self, error: BaseException) -> None:
         """With nothing to store, it leaves that to the core, which lets the traceback out first."""
         if self._may_end and self._ram.manager.ending("error").action != "abandon":
@@ -92,12 +104,12 @@ class Closer:
         try:
             self._ram.manager.meet_to_end(patience)
         except Exception:
-            self._handover.early.wait(deadline)
+            self._delivery.early.wait(deadline)
             raise
 
     def die_if_overdue(self, step: int) -> None:
         """A SIGTERM ends a lone process that has no handler. Muster only puts that off."""
-        agreed, handler = self._handover.preempted_at, self._in_place_of_default
+        agreed, handler = self._delivery.preempted_at, self._in_place_of_default
         is_overdue = agreed is not None and step > agreed
         if is_overdue and handler and signal.getsignal(signal.SIGTERM) is handler:
             self.end("close")
@@ -106,7 +118,7 @@ class Closer:
     def give_way(self) -> None:
         if self._may_end:
             warn("%s was opened again. Only the new manager keeps steps in RAM.", self._places[1])
-            with self._handover.without_early_upload():
+            with self._delivery.without_early_upload():
                 self._orbax.wait()
                 self._release()
             self._ram.manager.close()
@@ -118,7 +130,7 @@ class Closer:
 
     def _release(self) -> None:
         del _open[self._places]
-        self._handover.early.stop()
+        self._delivery.early.stop()
         self._ram.release()
 
 

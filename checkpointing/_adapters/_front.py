@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from muster import barrier
-from muster.checkpointing import _reading, _session
+from muster.checkpointing import _local, _reading, _session
 from muster.checkpointing._base import CheckpointError, CheckpointManagerOptions, Restored, Task
 from muster.checkpointing._formats import Storage
 from muster.checkpointing._history import LARGEST_STEP, Entry, History
@@ -16,7 +16,7 @@ from muster.checkpointing._layout import MatchOptions, Path
 from muster.checkpointing._manager import CheckpointManager
 from muster.checkpointing._peers import Group
 from muster.checkpointing._pytree import Assembly, Contents, Target
-from muster.checkpointing._session import Cause, EarlyTrigger, Ending, Situation
+from muster.checkpointing._session import Cause, EarlyTrigger, Ending, RamRun, Situation
 from muster.runtime import _internal as _runtime
 
 
@@ -89,6 +89,20 @@ class FrontManager(CheckpointManager):
         """Whether it was opened on commits of which none can be recovered."""
         return self._saver.view.history.stranded
 
+    @property
+    def hands_over(self) -> bool:
+        return self._session.hands_over
+
+    def _is_overdue(self, step: int) -> bool:
+        return False  # The adapter has more to do after a save, and then decides for itself.
+
+    def tell_launcher(self, place: str, first_name: str, is_stored: bool) -> None:
+        run = RamRun.of(self._session.tiers.local.path, place, self._saver.view.options)
+        run.report(is_orbaxs=True, first_name=first_name, is_stored=is_stored)
+
+    def mark_finished(self) -> None:
+        _local.mark_finished(self._session.tiers.local.path, True)
+
     def ending(self, cause: Cause) -> Ending:
         """How to end, with Orbax's directory for a store. It is local."""
 
@@ -100,6 +114,7 @@ class FrontManager(CheckpointManager):
                 is_signalled=self._watch.signalled,
                 has_stop_step=self._watch.step is not None,
                 has_gone_bad=self._saver.wait(0) and self.has_verdict,
+                hands_over=self.hands_over,
             )
             return _session.decide_ending(now, self.group.timeout, self.group.store_timeout)
 
@@ -109,6 +124,8 @@ class FrontManager(CheckpointManager):
     def is_due(self, step: int, latest: int | None) -> bool:
         """By the local options, if `latest` is the newest step that still counts."""
         options, view = self._saver.view.options.local, self._saver.view
+        if self.hands_over:
+            return True
         if options.should_save_fn:
             return bool(options.should_save_fn(step, latest))
         return (latest is None and bool(options.max_overhead)) or view.local_due(step)

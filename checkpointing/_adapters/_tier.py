@@ -17,8 +17,8 @@ from muster.checkpointing import _base, _formats, _history, _local
 from muster.checkpointing._adapters import _closing
 from muster.checkpointing._adapters._base_step import BaseTracker
 from muster.checkpointing._adapters._counting import CountingSteps
+from muster.checkpointing._adapters._delivery import Delivery, Persist
 from muster.checkpointing._adapters._early_upload import Replay
-from muster.checkpointing._adapters._handover import Handover, Persist
 from muster.checkpointing._adapters._orbax import NO_STEP, OrbaxManager
 from muster.checkpointing._adapters._ram_step import RamStep
 from muster.checkpointing._adapters._requests import TreeRequest
@@ -54,6 +54,7 @@ class RamTier:
         place = str(epath.Path(directory))
         self._place = place if "://" in place else os.path.realpath(place)
         self._closer: _closing.Closer | None = None
+        self._is_asked = False  # Whether the script calls `reached_preemption`.
         if self._local:
             _closing.take_over((self._local, self._place))
 
@@ -77,13 +78,14 @@ class RamTier:
         except BaseException as error:
             ram.manager.abandon(error)
             raise
-        handover = Handover(orbax, ram, tracker, counting, store, persist, replay)
+        delivery = Delivery(orbax, ram, tracker, counting, store, persist, replay)
         if lost is not None:
-            handover.make_up_for(lost)
+            delivery.make_up_for(lost)
+        delivery.tell_launcher()
         self._orbax, self._ram, self._tracker = orbax, ram, tracker
-        self._counting, self._handover = counting, handover
-        self._router = Router(orbax, ram, tracker, counting, handover)
-        self._closer = _closing.Closer((self._local, place), orbax, ram, handover, was_fatal)
+        self._counting, self._delivery = counting, delivery
+        self._router = Router(orbax, ram, tracker, counting, delivery)
+        self._closer = _closing.Closer((self._local, place), orbax, ram, delivery, was_fatal)
 
     @property
     def is_open(self) -> bool:
@@ -107,17 +109,19 @@ class RamTier:
         self._orbax.wait()  # The listing would lack a step that is still being written.
         before = self._orbax.latest
         yield
-        expected = before, *(own.step for own in self._handover.early.written)
+        expected = before, *(own.step for own in self._delivery.early.written)
         self._counting.is_stale |= self._orbax.latest not in expected
+        self._delivery.tell_launcher()
 
     # Saving. `Router` has the rules.
 
     def reached_preemption(self, step: int) -> bool:
+        self._is_asked = True
         return self._router.reached_preemption(step)
 
     def is_preemption_step(self, step: int) -> bool:
         """What Orbax is told. It also asks from its own threads, and about earlier steps."""
-        return step == self._handover.preempted_at
+        return step == self._delivery.preempted_at and not self._ram.manager.hands_over
 
     def should_save(self, step: int, ask_orbax: Callable[[], bool]) -> bool:
         return self._router.should_save(step, ask_orbax) if self.is_open else ask_orbax()
@@ -128,7 +132,15 @@ class RamTier:
         call.step = operator.index(call.step)
         self._router.reached_preemption(call.step)
         self._closer.die_if_overdue(call.step)
-        return self._router.save(call, to_orbax)
+        try:
+            saved = self._router.save(call, to_orbax)
+        finally:
+            self._delivery.tell_launcher()
+        # A script that does not stop by itself must not keep the host that leaves.
+        stops_itself = self._is_asked and call.step == self._delivery.preempted_at
+        if self._ram.manager.hands_over and not stops_itself:
+            self._closer.end("close")
+        return saved
 
     def route(self, ask_policy: Callable[[], bool]) -> bool:
         return self._router.route(ask_policy) if self.is_open else ask_policy()
@@ -192,7 +204,7 @@ class RamTier:
             yield False
             return
         ram = self._ram
-        with self._handover.without_early_upload():
+        with self._delivery.without_early_upload():
             if ram_step := self.find(step):
                 ram.delete(ram_step.step)
             elif step == self._orbax.latest:
@@ -206,7 +218,7 @@ class RamTier:
     def forget_cancelled(self, step: int) -> None:
         """Orbax has given up writing a step, at the user's wish. RAM must not bring it back."""
         if self.is_open:
-            with self._handover.without_early_upload():
+            with self._delivery.without_early_upload():
                 self._ram.delete(step)
 
     # Waiting and ending.

@@ -39,6 +39,8 @@ class _ExportedItem(msgspec.Struct):
 
 class _ExportedHeader(msgspec.Struct):
     items: dict[str, _ExportedItem]
+    owed: list[int] = []
+    is_passing: bool = False
 
 
 class AdapterShare(msgspec.Struct):

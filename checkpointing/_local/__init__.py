@@ -8,13 +8,16 @@ from muster.checkpointing._local._directory import (
     Lease,
     folder_size,
     has_commits,
+    is_finished,
     live_runs,
     local_path,
+    mark_finished,
     recorded_timeline,
     remove_run,
     run_path,
     run_size,
     runs_in,
+    split_run_path,
 )
 from muster.checkpointing._local._manifest import Kind, Manifest
 from muster.checkpointing._local._preallocator import Preallocator

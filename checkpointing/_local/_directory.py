@@ -18,6 +18,7 @@ from muster.runtime import _internal as _runtime
 
 LIVE = "muster-live"
 TIMELINE = "timeline.json"
+FINISHED = "finished"  # Marks a run that needs nothing in this directory any more.
 SLOT_FILE = re.compile(r"slot-(\d+)-(\d+)\.(own|copies|json|pending|free)")
 
 _RUN = re.compile(r"muster-run-([0-9a-f]{16})")
@@ -37,6 +38,10 @@ def run_path(directory: pathlib.Path, run: str) -> pathlib.Path:
     return directory / f"muster-run-{run}"
 
 
+def split_run_path(folder: pathlib.Path) -> tuple[pathlib.Path, str]:
+    return folder.parent, folder.name.removeprefix("muster-run-")
+
+
 def runs_in(directory: pathlib.Path) -> list[str]:
     matches = (_RUN.fullmatch(path.name) for path in directory.iterdir() if not path.is_symlink())
     return sorted(match[1] for match in matches if match)
@@ -51,7 +56,7 @@ def _own_files(folder: pathlib.Path) -> list[pathlib.Path]:
     return [
         path
         for path in folder.iterdir()
-        if SLOT_FILE.fullmatch(path.name) or path.name in (TIMELINE, f"{TIMELINE}.new")
+        if SLOT_FILE.fullmatch(path.name) or path.name in (TIMELINE, f"{TIMELINE}.new", FINISHED)
     ]
 
 
@@ -87,10 +92,24 @@ def recorded_timeline(directory: pathlib.Path, run: str) -> TimelineRecord | Non
 
 
 def remove_run(directory: pathlib.Path, run: str) -> None:
-    for path in run_files(directory, run):
-        path.unlink()
+    # Whatever an interrupted removal leaves still has its mark, and no manifest without its data.
+    for path in sorted(
+        run_files(directory, run), key=lambda p: (p.name == FINISHED, p.suffix != ".json")
+    ):
+        path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         run_path(directory, run).rmdir()
+
+
+def mark_finished(folder: pathlib.Path, is_finished: bool) -> None:
+    if not is_finished:
+        return (folder / FINISHED).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # The run then keeps its RAM.
+        os.close(_files.open_private(folder / FINISHED, os.O_WRONLY | os.O_CREAT))
+
+
+def is_finished(directory: pathlib.Path, run: str) -> bool:
+    return (run_path(directory, run) / FINISHED).exists()
 
 
 def live_jobs(directory: pathlib.Path) -> dict[pathlib.Path, bool]:

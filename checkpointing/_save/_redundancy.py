@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from muster.checkpointing import _base, _history, _layout, _reading
 from muster.checkpointing._history import Entry, SaveInfo
@@ -39,9 +40,26 @@ def fetch_copies(tiers: Tiers, staged: StagedSave, manifest: Manifest) -> tuple[
     incoming = {bundle: reader.pieces(bundle) for bundle in plan.incoming if bundle in save.bundles}
     if template.received is None or template.received.bundles != incoming:
         template.received = PieceOffsets(plan.layout, incoming)
-    writer = staged.writer(tiers.local, "copies", homes := template.received)
+    writer = staged.writer(tiers.local, "copies", template.received)
+    return writer, _receive(reader, writer, manifest)
+
+
+def take_over(tiers: Tiers, entry: Entry, bundles: list[int]) -> None:
+    """Keeps some more bundles of a committed save, in a slot of their own."""
+    local, reader = tiers.local, tiers.reader(entry)
+    manifest = replace(local.manifest(entry.save.id), bundles={}, group=None)
+    homes = PieceOffsets(reader.layout, {bundle: reader.pieces(bundle) for bundle in bundles})
+    slot = local.acquire()
+    _receive(reader, SlotWriter(local, slot, "copies", homes, None), manifest)
+    slot.manifest = manifest
+    slot.write(manifest)
+    slot.commit()
+
+
+def _receive(reader: Reader, writer: SlotWriter, manifest: Manifest) -> int:
     writer.forget_damaged()
-    old, piece_map = writer.old, writer.piece_map
+    old, piece_map, homes = writer.old, writer.piece_map, writer.homes
+    incoming = homes.bundles
     piece_map.checksums = [
         _reading.checksum_of(piece, description)
         for description, pieces in zip(
@@ -62,7 +80,7 @@ def fetch_copies(tiers: Tiers, staged: StagedSave, manifest: Manifest) -> tuple[
 
     _reading.in_streams(reader, wanted, read)
     manifest.bundles = manifest.bundles | writer.finish({b: reader.describe(b) for b in incoming})
-    return writer, int(homes.padded[changed].sum())
+    return int(homes.padded[changed].sum())
 
 
 class _Geometry:

@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 from absl import logging
@@ -40,6 +40,9 @@ NOTHING_LEFT = (
     "hosts or files, or use empty directories to start over."
 )
 _RECENT_SAVES = 100
+
+# Where the step at which the job stops must go. None for any other step.
+LastStep = Literal["locally", "everywhere", None]
 
 
 class Threads(NamedTuple):
@@ -179,9 +182,9 @@ class Saver:
         if error:
             raise error
 
-    def save(self, step: int, force: bool, is_last: bool, passed: Passed) -> bool:
-        """A step that `is_last` before a preemption goes to every tier, but replaces no save."""
-        latest, everywhere = self.view.latest(), force or is_last
+    def save(self, step: int, force: bool, last: LastStep, passed: Passed) -> bool:
+        """The `last` step before the job stops is always saved, but replaces no save."""
+        latest, everywhere = self.view.latest(), force or last == "everywhere"
         if latest is not None and (step < latest or (step == latest and everywhere)):
             self.settle_and_raise()  # If that save has failed, it no longer counts.
         view = self.view
@@ -200,7 +203,7 @@ class Saver:
             saved = saved or self._persist(step, passed.metrics, force)
         else:
             upload = upload or view.upload_due(step)
-            if saved := everywhere or upload or view.local_due(step):
+            if saved := bool(force or last or upload or view.local_due(step)):
                 self._save(step, everywhere, upload, passed)
         if self._may_warn_unranked and passed.metrics is not None and not upload:
             self._warn_unranked(step)

@@ -17,6 +17,7 @@ class Situation(NamedTuple):
     has_stop_step: bool = False  # The processes have reached the step at which they agreed to stop.
     has_gone_bad: bool = False  # The last save was refused, for its numbers or its replicas.
     is_needed: bool = False  # Another process has begun a last upload.
+    hands_over: bool = False  # They have agreed there that the job goes on, in new processes.
 
 
 class Ending(NamedTuple):
@@ -24,7 +25,8 @@ class Ending(NamedTuple):
 
     # A "flush" meets the other processes at a barrier, and uploads what is owed. A "last upload"
     # needs only their background threads. To "abandon" is to fail their waits, and start nothing.
-    action: Literal["flush", "last upload", "abandon"]
+    # To "hand over" is to meet them, leave the steps in RAM, and wait for the launcher.
+    action: Literal["flush", "last upload", "abandon", "hand over"]
     save_wait: float = 0  # What the save in flight gets first.
     deadline: float = math.inf  # How long the caller then waits for the action.
     stays_alive: bool = False  # Whether a launcher must spare this process if another one fails.
@@ -34,6 +36,8 @@ def decide_ending(
     now: Situation, timeout: float = math.inf, store_timeout: float = math.inf, stall: float = 0
 ) -> Ending:
     """The limits are those of a wait for the other processes, for the store, and for one peer."""
+    if now.hands_over:
+        return Ending("hand over", stays_alive=True)
     if now.cause == "exit":  # The others may be anywhere.
         return Ending("last upload", stays_alive=now.has_store)
     if now.cause != "error":

@@ -8,7 +8,7 @@ compare what their slots hold, as after a restart. See "The end of a job" in doc
 import contextlib
 
 from muster.checkpointing import _history
-from muster.checkpointing._base import CheckpointError, Task
+from muster.checkpointing._base import CheckpointError, Drift, Task
 from muster.checkpointing._peers import Votes
 from muster.checkpointing._save import Saver, Tiers
 from muster.checkpointing._session import _survey
@@ -66,9 +66,20 @@ class LastUpload:
             entries = {entry.save.id: entry for entry in catalog.live}
             upload = self._uploads.prepare(group, [entries[name] for name in ids])
             upload.run()
+            if isinstance(upload.error, Drift):
+                self._withdraw([e for e in usable if e.save.id in upload.hopeless], usable)
             if upload.error:
                 raise upload.error
         except BaseException as error:
             if not isinstance(error, CheckpointError):
                 group.abandon(error)
             raise
+
+    def _withdraw(self, bad: list[_history.Entry], usable: list[_history.Entry]) -> None:
+        """Only the upload has compared all the replicas. No restart may go on from that save."""
+        group = self._votes.last_upload
+        with group.together("withdraw", "Cannot upload"):
+            for slot in (slot for e in bad for slot in self._tiers.local.holding(e.save.id)):
+                slot.free()
+        good = [entry for entry in usable if entry not in bad][-1:]
+        self._uploads.prepare(group, [entry for entry in good if not entry.stored]).run()

@@ -97,10 +97,14 @@ def _local_run(reports: list[RunsFound]) -> str | None:
 
 
 def deal_with_others(directory: pathlib.Path, own: str, remove: bool) -> None:
+    _local.mark_finished(_local.run_path(directory, own), False)
     for run in set(_local.runs_in(directory)) - {own}:
         path = printable(_local.run_path(directory, run))
         size = describe_size(_local.run_size(directory, run))
-        if remove:
+        if _local.is_finished(directory, run):
+            logging.info("Removing a finished run's files at %s (%s).", path, size)
+            _local.remove_run(directory, run)
+        elif remove:
             logging.warning("Removing another run's files at %s (%s).", path, size)
             _local.remove_run(directory, run)
         else:

@@ -7,17 +7,21 @@ import pathlib
 import sys
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from absl import logging
 
 from muster import barrier
+from muster.checkpointing import _local
 from muster.checkpointing._base import BadNumbers, CheckpointError, Drift, Task
 from muster.checkpointing._peers import StepSchedule, Votes, cause, failure
-from muster.checkpointing._save import Saver, Tiers
+from muster.checkpointing._save import LastStep, Saver, Tiers
 from muster.checkpointing._session._early_upload import EarlyUpload
 from muster.checkpointing._session._ending import GRACE, Cause, Ending, Situation, decide_ending
+from muster.checkpointing._session._hand_over import hand_over
 from muster.checkpointing._session._last_upload import LastUpload
 from muster.checkpointing._session._preemption import PreemptionWatch
+from muster.checkpointing._session._ram_run import RamRun
 from muster.checkpointing._session._triggers import SaveTriggers
 from muster.runtime import _internal as _runtime
 
@@ -48,7 +52,10 @@ class Session:
         self._deadline = GRACE  # Seconds that an exception waits for the ending.
         self._schedule, self._triggers = StepSchedule(tiers.peers, votes.saves.timeout), None
         self.watch = PreemptionWatch()
+        self._run: RamRun | None = None
         if tiers.persistent:
+            self._run = RamRun.of(tiers.local.path, tiers.persistent.store.root, saver.view.options)
+            self._run.report()
             early = EarlyUpload(tiers.local, votes.early_upload, saver.uploads, self.watch)
             self._triggers = SaveTriggers(
                 tiers.persistent, saver, self._schedule, early, votes.saves.leads
@@ -63,7 +70,17 @@ class Session:
             self.saver.view = self.saver.view.wanting(scheduled.upload)
             if scheduled.stop and self.watch.step is None:
                 self.watch.step = step
-        return self.watch.reached(step)
+        if reached := self.watch.reached(step):
+            _runtime.progress_page.stopped = True
+            hand_over.vote(self.saver, self.votes.saves, bool(scheduled and scheduled.stop))
+        return reached
+
+    @property
+    def hands_over(self) -> bool:
+        return hand_over.leavers is not None
+
+    def last_step(self, step: int) -> LastStep:
+        return "locally" if self.hands_over else "everywhere" if step == self.watch.step else None
 
     @property
     def _forked(self) -> bool:
@@ -149,7 +166,8 @@ class Session:
 
     def _decide(self, why: Cause) -> Ending:
         """It also keeps the monitor and `muster run` from ending this process, if it must stay."""
-        now, group = Situation(why, bool(self.tiers.persistent)), self.votes.saves
+        now = Situation(why, bool(self.tiers.persistent), hands_over=self.hands_over)
+        group = self.votes.saves
         if why != "exit":  # A finaliser may be calling, and some of these take a request.
             now = now._replace(
                 has_peers=group.size > 1,
@@ -197,6 +215,10 @@ class Session:
             ending = self._decide(why)  # That save may have failed, or a peer may have left.
         if why == "error":
             self._deadline = ending.deadline
+        if ending.action == "hand over":
+            if error and not _runtime.is_clean_exit(error):
+                logging.warning("Handing over, after this error: %s", cause(error))
+            return self._hand_over
         if ending.action == "flush":
             return functools.partial(self._flush, error)
         if ending.action == "abandon":
@@ -208,6 +230,17 @@ class Session:
                 logging.warning(message, cause(error))
             self._last_upload.announce(error)  # The others may never join the save in flight.
         return functools.partial(self._upload_last, error, can_raise=why.startswith("close"))
+
+    def _hand_over(self) -> NoReturn:
+        for session in list(sessions):  # The process is about to be killed.
+            session.leave()
+        while self.saver.meet("close") is None:
+            pass
+        hand_over.evacuate(self.tiers, self.saver, self.votes.saves)
+        sessions.pop(self, None)
+        while sessions:
+            time.sleep(0.01)
+        hand_over.park()
 
     def _flush(self, unwinding: BaseException | None) -> BaseException | None:
         """Uploads with all the processes, or falls back on a last upload if one does not come."""
@@ -223,6 +256,8 @@ class Session:
                 self._sign_off(not unwinding or _runtime.is_clean_exit(unwinding))
             elif last.announced:  # A process has missed the vote, and so the upload.
                 return last.run()
+            elif isinstance(saver.uploads.error, Drift):  # That one falls back on the step before.
+                last.run()
             return saver.uploads.error
         except BaseException as error:
             last.announce(error)
@@ -252,10 +287,15 @@ class Session:
     def _sign_off(self, is_clean: bool, if_successful: bool = False) -> None:
         """Tells outsiders that the newest step is persistent."""
         history, tier = self.saver.uploads.outcome(0)[0], self.tiers.persistent
-        if self._triggers and tier and self.votes.saves.leads and self.saver.is_trainer:
+        if not (self._triggers and self._run and tier):
+            return
+        self._run.report(is_stored=True)
+        is_over = is_clean and not (self.watch.step is not None or self.saver.error)
+        is_over = is_over and not self.watch.signalled
+        _local.mark_finished(self.tiers.local.path, is_over)
+        if self.votes.saves.leads and self.saver.is_trainer:
             self._triggers.close(history.newest.save.step if history.newest else None)
-            is_preempted = self.watch.step is not None or self.watch.signalled
-            tier.sign_off(is_clean and not (is_preempted or self.saver.error), if_successful)
+            tier.sign_off(is_over, if_successful)
 
     def _release(self) -> None:
         """Safe to repeat, from any thread."""

@@ -1,7 +1,6 @@
 """The rendezvous directory, on a file system, in a bucket, or in a lone launcher's memory."""
 
 import asyncio
-import contextlib
 import os
 import pathlib
 import secrets
@@ -100,14 +99,7 @@ async def job_secret(files: RendezvousFiles, delay: float) -> bytes:
                 f"{files.root} could read a secret that is kept there. Give every host the same "
                 "value, such as one from `openssl rand -hex 32`."
             )
-        folder = pathlib.Path(files.root, _SECRET).parent
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir(0o700, parents=True)
-        if folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o007:
-            raise RendezvousError(
-                f"{folder} holds the job's secret, so it must be yours and closed to others. "
-                "Use another directory, or set MUSTER_SECRET on every host."
-            )
+        _make_private_folder(files)
     while not (stored := await files.read(_SECRET)):
         if stored is not None:
             raise RendezvousError(f"{files.root}/{_SECRET} is empty. Delete it.")
@@ -116,3 +108,25 @@ async def job_secret(files: RendezvousFiles, delay: float) -> bytes:
         await asyncio.sleep(delay)
         delay = 0
     return stored
+
+
+async def keep_secret(files: RendezvousFiles, secret: bytes) -> None:
+    """Puts back a secret that came from the directory, over any that a newcomer has made up."""
+    if not _runtime.secret() and await files.read(_SECRET) != secret:
+        if isinstance(files, StoredFiles):
+            _make_private_folder(files)
+        await files.write(_SECRET, secret)
+
+
+def _make_private_folder(files: StoredFiles) -> None:
+    folder = pathlib.Path(files.root, _SECRET).parent
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        found = folder.stat()
+    except OSError as error:
+        raise RendezvousError(str(error)) from error
+    if found.st_uid != os.getuid() or found.st_mode & 0o007:
+        raise RendezvousError(
+            f"{folder} holds the job's secret, so it must be yours and closed to others. "
+            "Use another directory, or set MUSTER_SECRET on every host."
+        )

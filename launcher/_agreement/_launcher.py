@@ -6,11 +6,14 @@ import signal
 import time
 from collections.abc import Callable
 
-from muster.launcher import _policy
-from muster.launcher._agreement._leader import Leader, isolation
+from msgspec.structs import replace
+
+from muster.launcher import _policy, _seating
+from muster.launcher._agreement._leader import LEAVER_TIMEOUT, Leader, isolation, some_of
 from muster.launcher._agreement._log import RendezvousLog
 from muster.launcher._agreement._poller import LogPoller, wait
 from muster.launcher._agreement._term import LogTerm
+from muster.launcher._check import Check
 from muster.launcher._keeper import Keeper
 from muster.launcher._local_job import Assignment
 from muster.launcher._records import (
@@ -24,17 +27,24 @@ from muster.launcher._records import (
     LauncherMessage,
     Lead,
     LogEntry,
+    Outcome,
     Seat,
     Settings,
 )
+from muster.runtime._internal import Notice
 
-ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # No restart follows these.
+# The signals that end a launcher, and what each means for the job.
+ENDING: dict[int, Notice] = {
+    signal.SIGTERM: Notice.LEAVE,
+    signal.SIGINT: Notice.END,
+    signal.SIGHUP: Notice.END,
+}
 
 # All in seconds.
 _BEAT = 0.25
 _GATHERING_TICK = 0.05
-_TO_LEARN = 2.0  # For a standby that got a SIGTERM to hear that the whole job is ending.
-_TO_LEAVE = 30.0  # For the job's status, once this host's processes have ended after a SIGTERM.
+_TO_TELL = 2.0  # For a launcher that is leaving, and that no attempt needs, to let the others know.
+_TO_LEAVE = 30.0  # For the next entry, once this host's processes have ended after a SIGTERM.
 
 
 class Launcher:
@@ -47,22 +57,24 @@ class Launcher:
         entry: LogEntry,
         log: RendezvousLog,
         keeper: Keeper,
+        check: Check,
         send: Callable[[Host, Envelope], None],
         say: Callable[[str], None],
         clock: Callable[[], float],
     ) -> None:
         self._settings, self._me, self._log, self._keeper = settings, me, log, keeper
-        self._post, self._say, self._clock = send, say, clock
+        self._check, self._post, self._say, self._clock = check, send, say, clock
         self._term = LogTerm(settings, me, entry, None, None, clock())
         self._woken = asyncio.Event()
         self._poller = LogPoller(self, self._term, log, clock)
         self._status = entry.status if entry.kind == "end" else None
         self._signal, self._idle = 0, math.inf  # One that ends it, and since when it only waits.
-        self._preempted = False
+        self._notice = Notice.NONE
+        self._has_seat = False
         self._said: dict[str, str] = {}
 
     async def run(self) -> int:
-        """Returns the job's exit status."""
+        """Returns the launcher's exit status. Raises `Superseded` if it must join anew."""
         try:
             while self._status is None:
                 self._poller.check()
@@ -70,7 +82,8 @@ class Launcher:
                 self._tick(self._term, self._clock())
                 leader = self._term.leader
                 await wait(self._woken, _GATHERING_TICK if leader and leader.gathering else _BEAT)
-            return self._status
+            has_left = self._signal and (self._status or not self._has_seat)
+            return 128 + self._signal if has_left else self._status
         finally:
             self._poller.end()
 
@@ -81,14 +94,22 @@ class Launcher:
         if number == signal.SIGINT == self._signal:
             self._status = 128 + number
         elif number in ENDING:
-            self._signal, self._term.own.leaving = number, True
-        self._keeper.send_signal(number, number in ENDING)
+            self._signal, self._notice = number, max(self._notice, ENDING[number])
+            self._term.own.leaving, self._term.ring.sent = True, -math.inf
+        self._keeper.send_signal(number, self._notice if number in ENDING else Notice.NONE)
         self.wake()
+
+    @property
+    def has_seat(self) -> bool:
+        """In the last attempt."""
+        return self._has_seat
 
     def send(self, host: Host, message: LauncherMessage) -> None:
         entry = self._term.entry
         if host != self._me:
             self._post(host, Envelope(entry.job, entry.index, self._me, message))
+        elif isinstance(message, Lead):
+            self._carry_out(message)
 
     def say_once(self, topic: str, text: str) -> None:
         if text and self._said.get(topic) != text:
@@ -106,12 +127,14 @@ class Launcher:
             case _ if envelope.index != term.entry.index:
                 if envelope.index < term.entry.index and term.details:
                     self.send_news(sender)
-            case Beat(preempted) if sender in term.ring.heard:
-                self._preempted |= preempted
+            case Beat(notice) if term.seat and sender in term.ring.heard:
+                term.notices |= {
+                    n: notice for n, h in term.seat.neighbours if notice and h == sender
+                }
                 term.ring.heard[sender] = now
             case HostReport() as report if term.leader:
                 term.leader.hear(sender, report, now)
-                self.send(sender, term.leader.message())
+                self.send(sender, term.leader.message(sender))
                 self.wake()
             case Lead() as lead:
                 self._obey(term, sender, lead, now)
@@ -119,28 +142,39 @@ class Launcher:
     def send_news(self, host: Host) -> None:
         term, number = self._term, self._term.seats.get(host)
         assert term.details
-        seat = None if number is None else _policy.seat_of(term.details.members, number)
+        seat = None if number is None else _seating.seat_of(term.details.members, number)
         self.send(host, EntryNews(term.entry, seat))
 
     def _obey(self, term: LogTerm, sender: Host, lead: Lead, now: float) -> None:
         contact = term.contact
         if contact.follow(sender, lead.rank, bool(term.leader), now):
             term.leader = None
-        self._preempted |= lead.preempted
+        term.notices |= lead.notices
+        term.waiting = min(term.waiting, now) if lead.waiting else math.inf
         if not term.seat and not self._signal:
             self._keeper.stand_by(lead.under_way)
             if not lead.gathering:
                 self.say_once("role", "standing by.")
         if lead.gathering and not term.own.over:
             self._end_attempt(term, None)
+        self._carry_out(lead)
         if lead.asking or (contact.report and not contact.report.hears):
             contact.report = self.report()
             self.send(sender, contact.report)
 
+    def _carry_out(self, lead: Lead) -> None:
+        if lead.order == "check":
+            self._check.start()
+        elif lead.order == "leave" and not self._signal:
+            self._say("this host is being drained.")
+            self.signal(signal.SIGTERM)
+
     def adopt(self, entry: LogEntry, seat: Seat | None, details: Details | None) -> None:
         if entry.index <= self._term.entry.index:
             return
-        self._preempted &= entry.job == self._term.entry.job
+        if entry.generation != self._term.entry.generation:
+            self._keeper.drop_spare()
+        self._has_seat = self._has_seat if entry.kind == "end" else bool(seat)
         self._term = term = LogTerm(self._settings, self._me, entry, seat, details, self._clock())
         term.alive, term.own.leaving = True, bool(self._signal)
         self._poller.end()
@@ -149,7 +183,7 @@ class Launcher:
             self._say(entry.text)
         if entry.kind == "end":
             self._status = entry.status
-        elif seat and self._signal:  # It came as this attempt was forming.
+        elif seat and self._signal and not entry.upload:  # It came as this attempt was forming.
             now = time.time()
             text = f"the launcher got {signal.Signals(self._signal).name}"
             self._end_attempt(term, Cause("killed", text, now, now, 128 + self._signal))
@@ -158,7 +192,11 @@ class Launcher:
             place = Assignment(
                 seat.number * each, each, entry.size * each, entry.coordinator, entry.attempt
             )
-            self._keeper.start(place, entry.reached, _policy.is_last(self._settings, entry))
+            if entry.upload:
+                self._keeper.upload(place)
+            else:
+                self._keeper.start(place, entry.reached, _policy.is_last(self._settings, entry))
+            term.own.started = True
             self._said.clear()
         else:
             self._keeper.stop()
@@ -172,25 +210,32 @@ class Launcher:
 
     def _end_attempt(self, term: LogTerm, cause: Cause | None) -> None:
         term.own.over, term.own.cause = True, cause
+        if term.entry.kind == "attempt":
+            self._check.expire()
         self._keeper.stop()
         self.wake()
 
     def report(self) -> HostReport:
         keeper, term = self._keeper, self._term
-        hears = bool(term.leader) or self._clock() - term.contact.addressed < term.contact.patience
+        hears = bool(term.leader) or self._clock() - term.contact.addressed < term.contact.timeout
+        check = self._check.state, self._check.summary
+        report = HostReport(keeper.state, keeper.port, hears, self._notice, {}, *check)
+        outcome = self._outcome(term)
         if not term.seat:
-            return HostReport("leaving" if self._signal else keeper.state, keeper.port, hears)
-        preempted, cause = self._preempted or bool(self._signal), keeper.cause or term.own.cause
-        return HostReport(
-            keeper.state, keeper.port, hears, keeper.done, preempted, cause, keeper.marks()
-        )
+            return replace(report, outcome=outcome)
+        outcome = replace(outcome, cause=outcome.cause or term.own.cause)
+        return replace(report, notices=some_of(term.notices), outcome=outcome, marks=keeper.marks())
+
+    def _outcome(self, term: LogTerm) -> Outcome:
+        outcome = self._keeper.outcome()
+        return outcome if term.own.started else Outcome(holds=outcome.holds)
 
     def _tick(self, term: LogTerm, now: float) -> None:
         if term.seat:
             self._watch_attempt(term, term.seat, now)
         elif not self._signal:
             self._keeper.stand_by(False)
-        term.own.done, contact = self._keeper.done, term.contact
+        term.own.done, contact = self._outcome(term).done, term.contact
         if term.leader:
             self._lead(term, term.leader, now)
         elif term.has_news:
@@ -205,14 +250,15 @@ class Launcher:
             self._poller.hurry()
 
     def _watch_attempt(self, term: LogTerm, seat: Seat, now: float) -> None:
-        keeper, timeout = self._keeper, self._settings.timeout
+        keeper = self._keeper
         if now - term.ring.sent >= 0.9 * _BEAT:
             term.ring.sent = now
             for _, host in seat.neighbours:
-                self.send(host, Beat(self._preempted or bool(self._signal)))
-        if keeper.done:
+                self.send(host, Beat(self._notice))
+        # Parked processes stay until all are, since JAX aborts the rest when process 0 goes.
+        if (outcome := self._outcome(term)).done and not outcome.parked:
             keeper.stop()
-        if keeper.cause and not term.own.over:
+        if outcome.cause and not term.own.over:
             self._end_attempt(term, None)
         # Seat 0 leads once it has read the entry's details. Until then it shows no beacon.
         blind = (
@@ -221,32 +267,38 @@ class Launcher:
         if blind and term.entry.outsiders >= self._settings.least and not term.own.over:
             self._end_attempt(term, isolation())
         for number, host in seat.neighbours:
+            timeout = LEAVER_TIMEOUT if number in term.notices else self._settings.timeout
             if now - term.ring.heard[host] >= timeout and not term.own.over:
                 text, wall = f"host {host.name} was silent for {timeout:g} s", time.time()
                 self._end_attempt(term, Cause("cut off", text, wall - timeout, wall, seat=number))
 
     def _lead(self, term: LogTerm, leader: Leader, now: float) -> None:
         term.contact.heard, leader.under_way = now, self._keeper.under_way
-        leader.preempted |= self._preempted
         leader.hear(self._me, self.report(), now)
+        if leader.restarting and not (term.own.restarting or term.entry.upload or self._signal):
+            term.own.restarting = True  # One host's SIGTERM makes all the processes stop.
+            self._keeper.send_signal(signal.SIGTERM, Notice.RESTART)
         if cause := leader.reason_to_stop(now):
             self._end_attempt(term, cause)
         elif leader.gathering and not term.own.over:
             self._end_attempt(term, None)
         leader.pending = leader.pending or leader.proposal(now)
+        term.waiting = min(term.waiting, now) if leader.waiting else math.inf
         if now - leader.arrival > 1:  # Not once for each host of a job that is starting.
             self.say_once("waiting", leader.waiting)
         if leader.gathering and now - term.beacons.looked > self._settings.lease:
             term.leader = None  # Let one that can reach the store take over.
 
     def _consider_leaving(self, term: LogTerm, now: float) -> None:
-        keeper = self._keeper
-        if keeper.state == "running":
+        if self._keeper.state == "running":
+            self._idle = math.inf
             return
         self._idle = min(self._idle, now)
-        in_touch = bool(term.leader) or now - term.contact.addressed < 2 * term.contact.patience
-        if in_touch and (keeper.done if term.seat else self._preempted):
-            return  # The last upload takes as long as it takes.
-        patience = _TO_LEAVE if term.seat and in_touch else _TO_LEARN
-        if now - self._idle > patience:
-            self._status = 0 if term.seat and keeper.done else 128 + self._signal
+        in_touch = bool(term.leader) or now - term.contact.addressed < 2 * term.contact.timeout
+        if not (term.seat and in_touch):
+            deadline = self._idle + _TO_TELL
+        else:  # The other hosts' last upload takes as long as it takes.
+            longest = math.inf if term.own.done else self._idle + _TO_LEAVE
+            deadline = min(longest, max(term.waiting, self._idle) + _TO_TELL)
+        if now > deadline:
+            self._status = 128 + self._signal

@@ -4,13 +4,20 @@ See docs/format.md.
 """
 
 import asyncio
+import contextlib
 import dataclasses
+import itertools
+import os
 import re
 import secrets
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from muster.launcher._agreement._files import RendezvousError, RendezvousFiles
+from msgspec.structs import replace
+
+from muster.launcher._agreement._files import RendezvousError, RendezvousFiles, keep_secret
+from muster.launcher._agreement._keys import Keys
 from muster.launcher._records import FORMAT, Beacon, Details, Host, LogEntry, Settings, seal, unseal
 
 BEACON_SECONDS = 1.5  # GCS allows one write a second to an object.
@@ -18,7 +25,9 @@ BEACON_SECONDS = 1.5  # GCS allows one write a second to an object.
 _HEAD = 8192  # Bytes. The head has a fixed size, so that it can be read without the details.
 _MOST_BEACONS = 16
 _LOOK = 1.0  # Seconds between looks at another job's beacons.
-_BEACON = re.compile(r"([0-9]{9})-[0-9a-f]{16}")
+_LIVE = re.compile(r"([0-9]{9})-([0-9a-f]{16}|restart|drain-(?:[0-9a-f]{2})+)")
+_RESERVE = "reserve"
+_RESERVED = 1 << 20  # Bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +37,30 @@ class FoundEntry:
     trusted: bool  # Whether it was written with this job's secret and shape.
 
 
+class Live(NamedTuple):
+    """The beacons and the requests in the directory, each with the index of its term."""
+
+    files: list[tuple[int, str]]
+
+    @property
+    def newest(self) -> int:
+        return max((index for index, _ in self.files), default=-1)
+
+    def beacons(self, index: int) -> list[str]:
+        return [name for at, name in self.files if at == index and re.fullmatch("[0-9a-f]+", name)]
+
+    def requests(self, index: int) -> tuple[bool, set[str]]:
+        """Whether one is for a restart, and the hosts to drain."""
+        names = [name for at, name in self.files if at == index]
+        hosts = (name.removeprefix("drain-") for name in names if name.startswith("drain-"))
+        return "restart" in names, {os.fsdecode(bytes.fromhex(host)) for host in hosts}
+
+
 class RendezvousLog:
-    def __init__(self, files: RendezvousFiles, key: bytes | None) -> None:
-        """Without a key it believes whatever it reads."""
-        self._files, self._key, self.root = files, key, files.root
+    def __init__(self, files: RendezvousFiles, keys: Keys | None) -> None:
+        """Without keys it believes whatever it reads."""
+        self._files, self.keys, self.root = files, keys, files.root
+        self._key = keys.job if keys else None
 
     async def indices(self) -> list[int]:
         names = await self._files.names("log")
@@ -56,9 +85,9 @@ class RendezvousLog:
                 break
         return found
 
-    async def details(self, index: int) -> Details:
+    async def details(self, index: int, trusted: bool = True) -> Details:
         data = await self._files.read(_entry_path(index)) or b""
-        if not (details := unseal(self._key, data[_HEAD:], Details)):
+        if not (details := unseal(self._key if trusted else None, data[_HEAD:], Details)):
             raise RendezvousError(f"{self.root}/{_entry_path(index)} is missing or damaged")
         return details
 
@@ -68,16 +97,34 @@ class RendezvousLog:
         data = seal(self._key, entry).ljust(_HEAD) + seal(self._key, details)
         return await self._files.write(_entry_path(entry.index), data, once=True)
 
+    async def put_back(self, entry: LogEntry, details: Details) -> None:
+        assert self.keys
+        await keep_secret(self._files, self.keys.secret)
+        await self.append(entry, details)
+
+    async def keep_reserve(self) -> None:
+        """Room for the next entries, in case the file system fills up."""
+        if "://" not in self.root and await self._files.read(_RESERVE, 0) is None:
+            await self._files.write(_RESERVE, os.urandom(_RESERVED))
+
+    async def free_reserve(self) -> None:
+        await self._files.delete(_RESERVE)
+
+    async def request(self, index: int, host: str | None) -> None:
+        """Asks that term's leader to drain a host, or with None for a restart."""
+        name = "restart" if host is None else f"drain-{os.fsencode(host).hex()}"
+        await self._files.write(_live_path(index, name), b"")
+
     async def show(self, index: int, beacon: Beacon) -> None:
         assert self._key
-        await self._files.write(_beacon_path(index, beacon.host.id), seal(self._key, beacon))
+        await self._files.write(_live_path(index, beacon.host.id), seal(self._key, beacon))
 
-    async def _beacon_paths(self) -> list[tuple[int, str]]:
-        found = (_BEACON.fullmatch(name) for name in await self._files.names("live"))
-        return [(int(match[1]), f"live/{match[0]}") for match in found if match]
+    async def live(self) -> Live:
+        found = (_LIVE.fullmatch(name) for name in await self._files.names("live"))
+        return Live([(int(match[1]), match[2]) for match in found if match])
 
     async def sealed_beacons(self, index: int) -> list[bytes]:
-        paths = [path for at, path in await self._beacon_paths() if at == index]
+        paths = [_live_path(index, name) for name in (await self.live()).beacons(index)]
         found = await asyncio.gather(*map(self._files.read, paths[:_MOST_BEACONS]))
         return list(filter(None, found))
 
@@ -87,15 +134,15 @@ class RendezvousLog:
         return sorted(filter(None, beacons), key=lambda beacon: beacon.time)
 
     async def withdraw(self, index: int, host: str) -> None:
-        await self._files.delete(_beacon_path(index, host))
+        await self._files.delete(_live_path(index, host))
 
-    async def clear_beacons(self, before: int) -> None:
-        old = [path for index, path in await self._beacon_paths() if index < before]
+    async def clear_live(self, before: int) -> None:
+        old = [_live_path(*file) for file in (await self.live()).files if file[0] < before]
         await asyncio.gather(*map(self._files.delete, old))
 
 
-def _beacon_path(index: int, host: str) -> str:
-    return f"live/{index:09}-{host}"
+def _live_path(index: int, name: str) -> str:
+    return f"live/{index:09}-{name}"
 
 
 def _entry_path(index: int) -> str:
@@ -113,7 +160,8 @@ async def join(
             if entry.kind != "end":
                 return entry
             # An end that was there before this launcher came is usually an earlier job's.
-            if not first or (entry.launch and entry.launch == settings.launch):
+            is_own = not first or (entry.launch and entry.launch == settings.launch)
+            if is_own and not entry.preempted:
                 say(f"the job has already ended, with status {entry.status}.")
                 return entry
         elif found and not (entry and entry.kind == "end"):
@@ -122,20 +170,26 @@ async def join(
         index, first = found.index if found else -1, False
         await asyncio.sleep(settings.jitter())
         if not await log.head(index + 1):
-            await open_job(log, settings, me, index, bool(found and found.trusted))
+            await open_job(log, settings, me, index)
         found = await log.latest(index)
 
 
-async def open_job(
-    log: RendezvousLog, settings: Settings, me: Host, after: int, trusted: bool
-) -> None:
+async def open_job(log: RendezvousLog, settings: Settings, me: Host, after: int) -> None:
     """Tries to. Another launcher may be first."""
     entry = LogEntry(
         FORMAT, secrets.token_hex(8), after + 1, "open", time.time(), settings.shape, me,
         settings.launch,
     )  # fmt: skip
-    members = (await log.details(after)).members if trusted else ()
-    await log.append(entry, Details(members))
+    assert log.keys
+    details = Details(arguments=log.keys.hide(settings.arguments))
+    if (last := await log.head(after)) and last.entry:
+        # Even with other arguments, the hosts whose RAM has the newest step get their seats back.
+        with contextlib.suppress(RendezvousError):
+            before = await log.details(after, trusted=False)
+            seats = before.sequel.seats if before.sequel else before.members
+            goes_on = last.trusted and last.entry.preempted and before.stepped
+            details = replace(details, members=seats[: 2 * settings.most], stepped=goes_on)
+    await log.append(entry, details)
 
 
 async def _refuse_if_live(log: RendezvousLog, settings: Settings, found: FoundEntry) -> None:
@@ -146,12 +200,26 @@ async def _refuse_if_live(log: RendezvousLog, settings: Settings, found: FoundEn
         if newer and (newer.trusted or (newer.entry and newer.entry.kind == "end")):
             return
         if newer or set(await log.sealed_beacons(found.index)) - before:
-            theirs = found.entry.shape if found.entry else "another release of Muster"
-            if theirs == settings.shape:
-                difference = "It has another secret. Give every host the same MUSTER_SECRET"
-            else:
-                difference = f"It runs with {theirs}, and this host with {settings.shape}. Match it"
+            difference = await _difference(log, settings, found)
             raise ValueError(
                 f"{log.root} belongs to a job that is running. {difference}, or give this job "
                 "a directory of its own."
             )
+
+
+async def _difference(log: RendezvousLog, settings: Settings, found: FoundEntry) -> str:
+    shape = found.entry.shape if found.entry else "another release of Muster"
+    if shape != settings.shape:
+        return f"It runs with {shape}, and this host with {settings.shape}. Match it"
+    assert log.keys
+    theirs = None
+    with contextlib.suppress(RendezvousError):
+        theirs = log.keys.reveal((await log.details(found.index, trusted=False)).arguments)
+    for number, pair in enumerate(itertools.zip_longest(theirs or (), settings.arguments), 1):
+        if theirs is not None and pair[0] != pair[1]:
+            there, here = ("absent" if text is None else repr(text) for text in pair)
+            return (
+                f"Its script's argument {number} is {there}, and this host's is {here}. Match it, "
+                "or pass one that is meant to differ with --host-arg"
+            )
+    return "It has another secret. Give every host the same MUSTER_SECRET"

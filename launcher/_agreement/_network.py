@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import hmac
 import ipaddress
 import secrets
 import socket
 from collections.abc import Callable
 
 import msgspec
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
+from muster.launcher._agreement._keys import Cipher
 from muster.launcher._records import Envelope, Host
 from muster.runtime._internal import LOOPBACK
 
@@ -45,26 +43,24 @@ def _resolve(name: str) -> str:
     return str(min(found, key=lambda answer: answer[0] != socket.AF_INET)[4][0])
 
 
-class Cipher:
-    """AES-SIV needs no nonce, and a long job on many hosts would use up the random ones."""
-
+class DatagramCipher:
     def __init__(self, key: bytes) -> None:
-        self._cipher = AESSIV(hmac.digest(key, b"datagrams", "sha512"))
+        self._cipher = Cipher(key, b"datagrams")
 
     def encrypt(self, envelope: Envelope) -> bytes:
-        return self._cipher.encrypt(msgspec.json.encode(envelope), None)
+        return self._cipher.encrypt(msgspec.json.encode(envelope))
 
     def decrypt(self, datagram: bytes) -> Envelope | None:
         """None for anything that was not made with the key."""
-        with contextlib.suppress(InvalidTag, ValueError, msgspec.DecodeError):
-            return msgspec.json.decode(self._cipher.decrypt(datagram, None), type=Envelope)
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.json.decode(self._cipher.decrypt(datagram) or b"", type=Envelope)
         return None
 
 
 class Network:
     def __init__(self, address: str, key: bytes) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._socket, self._cipher = socket.socket(family, socket.SOCK_DGRAM), Cipher(key)
+        self._socket, self._cipher = socket.socket(family, socket.SOCK_DGRAM), DatagramCipher(key)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER)
         # Behind NAT the announced address is not the host's own, so listen on all.

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Protocol
 
-from muster.launcher import _policy
+from muster.launcher import _policy, _seating
 from muster.launcher._agreement._files import RendezvousError
 from muster.launcher._agreement._leader import Leader
-from muster.launcher._agreement._log import BEACON_SECONDS, RendezvousLog, open_job
+from muster.launcher._agreement._log import BEACON_SECONDS, Live, RendezvousLog, open_job
 from muster.launcher._agreement._term import LogTerm
 from muster.launcher._records import (
     Beacon,
@@ -20,7 +21,13 @@ from muster.launcher._records import (
     Seat,
 )
 
-_IDLE = 0.25  # Seconds between checks whether anything is due.
+# Both in seconds.
+_IDLE = 0.25  # Between checks whether anything is due.
+_TO_RECORD_END = 5.0  # After that, a job that is over ends without the log.
+
+
+class Superseded(Exception):
+    """This launcher opened a job in a directory that had only lost the files of a running one."""
 
 
 class PollerOwner(Protocol):
@@ -43,6 +50,7 @@ class LogPoller:
     ) -> None:
         self._owner, self._term, self._log, self._clock = owner, term, log, clock
         self._needed, self._ended = asyncio.Event(), False
+        self._refused = math.inf  # Since when the store has failed to take the next entry.
         self._task = asyncio.create_task(self._run(term))
 
     def hurry(self) -> None:
@@ -87,9 +95,19 @@ class LogPoller:
                 await asyncio.sleep(term.beacons.period)
 
     async def _propose(self, leader: Leader, proposal: _policy.NextEntry) -> None:
-        leader.pending = None
-        # A write that seems to fail may have succeeded, so the log has the last word.
-        if await self._log.append(*proposal):
+        leader.pending, term = None, self._term
+        try:
+            if term.entry.index == 0 and await self._has_rival(await self._log.live()):
+                return
+            # A write that seems to fail may have succeeded, so the log has the last word.
+            is_decided = await self._log.append(*proposal)
+        except RendezvousError:
+            self._refused = min(self._refused, self._clock())
+            is_over = proposal.entry.kind == "end" and term.seat and leader.has_heard_all
+            if not (is_decided := bool(is_over) and self._clock() - self._refused > _TO_RECORD_END):
+                await self._log.free_reserve()
+                raise
+        if is_decided:
             self._adopt(*proposal)
             for host in leader.known():
                 self._owner.send_news(host)
@@ -98,7 +116,7 @@ class LogPoller:
 
     def _adopt(self, entry: LogEntry, details: Details) -> None:
         me, members = self._term.me, details.members if entry.kind == "attempt" else ()
-        seat = _policy.seat_of(members, members.index(me)) if me in members else None
+        seat = _seating.seat_of(members, members.index(me)) if me in members else None
         self._owner.adopt(entry, seat, details)
 
     async def _catch_up(self) -> bool:
@@ -107,17 +125,41 @@ class LogPoller:
         if not (found := await self._log.latest(index)):
             return False
         if not (found.entry and found.trusted):
-            self._owner.give_up(f"another job has taken {self._log.root} over, so this one ends.")
+            self._give_way()
         elif found.index == index + 1 and found.entry.kind == "attempt":
             self._adopt(found.entry, await self._log.details(found.index))
         else:  # Only a launcher that has reported in one term can have a seat in the next.
             self._owner.adopt(found.entry, None, None)
         return True
 
+    def _give_way(self) -> None:
+        if self._term.entry.kind == "open":
+            raise Superseded
+        self._owner.give_up(f"another job has taken {self._log.root} over, so this one ends.")
+
+    async def _has_rival(self, live: Live) -> bool:
+        """After the directory has been emptied, a job that was there before is further on."""
+        own = self._term.entry
+        found = await self._log.head(live.newest) if live.newest > own.index else None
+        if not (found and found.entry and found.entry.job != own.job and found.entry.kind != "end"):
+            return False
+        self._give_way()
+        return True
+
+    async def _mend(self, details: Details) -> None:
+        """Puts this term's entry back if it has gone, or a late host would start a second job."""
+        own = self._term.entry
+        if not (found := await self._log.head(own.index)):
+            await self._log.put_back(own, details)
+        elif found.entry and found.entry.job != own.job:
+            self._give_way()
+
     async def _show_beacon(self, leader: Leader, now: float) -> None:
-        if await self._catch_up():
+        if await self._catch_up() or await self._has_rival(live := await self._log.live()):
             return
         term, marks = self._term, self._owner.report().marks
+        leader.take_requests(*live.requests(term.entry.index))
+        await self._mend(leader.details)
         await self._log.show(term.entry.index, leader.beacon(term.me, marks, now))
         leader.shown(now)
         term.beacons.looked = self._clock()
@@ -142,7 +184,7 @@ class LogPoller:
         elif term.alive or entry.leader == term.me:
             await self._take_the_lead(beacons)
         else:  # An earlier job was killed, and has left this behind.
-            await open_job(self._log, term.settings, term.me, entry.index, True)
+            await open_job(self._log, term.settings, term.me, entry.index)
             await self._catch_up()
 
     async def _take_the_lead(self, beacons: list[Beacon]) -> None:
@@ -151,13 +193,16 @@ class LogPoller:
         term.know(details)
         now = self._clock()
         if term.may_lead(now):
-            leader = Leader(term.settings, entry, details, term.rank, self._owner.send, now)
+            leader = Leader(
+                term.settings, entry, details, term.rank, term.notices, self._owner.send, now
+            )
             if entry.leader != term.me:
                 leader.take_over(beacons, now)
             term.lead(leader)
             self._owner.wake()
             with contextlib.suppress(RendezvousError):
-                await self._log.clear_beacons(before=entry.index)
+                await self._log.clear_live(before=entry.index)
+                await self._log.keep_reserve()
 
 
 async def wait(event: asyncio.Event, seconds: float) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from muster.launcher._agreement._leader import Leader
+from muster.launcher._agreement._leader import LEAVER_TIMEOUT, Leader
 from muster.launcher._records import (
     Beacon,
     Cause,
@@ -14,6 +14,7 @@ from muster.launcher._records import (
     Seat,
     Settings,
 )
+from muster.runtime._internal import Notice
 
 _OUTSIDER = 1 << 30  # The rank of every launcher that has no seat.
 _DEPUTIES = 64  # The low seats, which watch the leader as closely in a large job as in a small one.
@@ -25,16 +26,18 @@ class Ring:
 
     def __init__(self, settings: Settings, seat: Seat | None, now: float) -> None:
         # A neighbour may learn of this entry later, so it gets more time at first.
-        self.heard = {host: now + settings.patience for _, host in seat.neighbours} if seat else {}
+        self.heard = (
+            {host: now + settings.crowd_timeout for _, host in seat.neighbours} if seat else {}
+        )
         self.sent = -math.inf
 
 
 class LeaderContact:
     """Which leader this launcher follows, and when each last heard from the other."""
 
-    def __init__(self, leader: Host, patience: float, now: float) -> None:
+    def __init__(self, leader: Host, timeout: float, now: float) -> None:
         self.host, self._rank = leader, 0
-        self.patience = patience  # Seconds of silence after which that leader may be replaced.
+        self.timeout = timeout  # Seconds of silence after which that leader may be replaced.
         self.heard, self._led = now, -math.inf  # Any sign of that leader, and its last `Lead`.
         self.addressed = -math.inf  # When a leader, whichever, last got through to this launcher.
         self.report: HostReport | None = None  # The last one sent, and when.
@@ -44,7 +47,7 @@ class LeaderContact:
         """Whether the sender is the best leader that this launcher can hear."""
         self.addressed = now
         better = (rank, sender.id) <= (self._rank, self.host.id)
-        silent = not leading and now - self._led > self.patience / 2
+        silent = not leading and now - self._led > self.timeout / 2
         if sender == self.host or better or silent:
             self.host, self._rank, self.heard, self._led = sender, rank, now, now
         return sender == self.host
@@ -54,8 +57,12 @@ class LeaderContact:
 
     def is_due(self, report: HostReport, now: float) -> bool:
         """Whether the leader should be sent this report now."""
-        changed = not self.report or report.state != self.report.state
-        return changed or now - self.reported >= self.patience / 4
+        changed = not self.report or _gist(report) != _gist(self.report)
+        return changed or now - self.reported >= self.timeout / 4
+
+
+def _gist(report: HostReport) -> tuple[object, ...]:
+    return report.state, report.notice, report.check, report.outcome.done
 
 
 class BeaconWatch:
@@ -86,6 +93,8 @@ class BeaconWatch:
 class OwnPart:
     """How far this host's part in the attempt has come."""
 
+    started: bool = False  # Its processes.
+    restarting: bool = False  # It has told them to stop for a restart.
     over: bool = False  # The attempt has ended, and this host knows it.
     cause: Cause | None = None  # If the launcher itself has ended it.
     done: bool = False  # This host's processes have finished.
@@ -112,10 +121,12 @@ class LogTerm:
             self.know(details)
         # Standbys keep in close touch too, since the leader's fence counts those that it hears.
         close = seat.number < _DEPUTIES if seat else entry.kind == "attempt"
-        patience = settings.timeout if close else settings.patience
-        self.contact = LeaderContact(entry.leader, patience, now)
+        timeout = settings.timeout if close else settings.crowd_timeout
+        self.contact = LeaderContact(entry.leader, timeout, now)
         self.ring, self.beacons = Ring(settings, seat, now), BeaconWatch(settings, now)
         self.own = OwnPart()
+        self.notices: dict[int, Notice] = {}  # Of the seats that are known to have had one.
+        self.waiting = math.inf  # Since when a leader has said that no entry comes soon.
         self.leader: Leader | None = None  # If this launcher leads.
         self.alive = False  # Whether the job has shown any sign of life.
         self._jitter = settings.jitter()
@@ -139,7 +150,7 @@ class LogTerm:
         """The store has failed. What it showed before then proves nothing."""
         self.beacons.forget()
         contact = self.contact
-        contact.heard = max(contact.heard, now - contact.patience)  # Keeps the seats staggered.
+        contact.heard = max(contact.heard, now - contact.timeout)  # Keeps the seats staggered.
 
     @property
     def has_news(self) -> bool:
@@ -147,7 +158,7 @@ class LogTerm:
         return not self.seat or self.own.over or self.own.done or self.own.leaving
 
     def is_unheard(self, now: float) -> bool:
-        return self.has_news and now - self.contact.heard > self.contact.patience / 2
+        return self.has_news and now - self.contact.heard > self.contact.timeout / 2
 
     def may_lead(self, now: float) -> bool:
         if self.entry.leader == self.me:
@@ -155,7 +166,9 @@ class LogTerm:
         silence = now - self.contact.heard
         if self.seat:
             stagger = _STAGGER * math.log2(self.seat.number or 1)
-            return self.own.over and silence >= self.contact.patience + stagger
+            is_leaving = self.contact.host == self.entry.leader and 0 in self.notices
+            timeout = LEAVER_TIMEOUT if is_leaving else self.contact.timeout
+            return self.own.over and silence >= timeout + stagger
         # The attempt may be running happily beyond a partition. Only its beacon can tell.
         lease = self.settings.lease + self._jitter
         return not self.own.leaving and min(silence, self.beacons.still) >= lease

@@ -30,7 +30,11 @@ class ProgressPage(ctypes.Structure):
         ("restoring", ctypes.c_double),
         ("restored", ctypes.c_double),
         ("restored_step", ctypes.c_int64),
+        ("compiling", ctypes.c_double),  # The seconds so far, and those before the restore.
+        ("compiling_first", ctypes.c_double),
+        ("stopped", ctypes.c_bool),  # It has come to the agreed step of a preemption.
         # Written by the launcher.
+        ("notice", ctypes.c_int64),
         ("hang_timeout", ctypes.c_double),
         ("start_timeout", ctypes.c_double),
         # Written by the monitor.

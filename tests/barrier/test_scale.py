@@ -93,10 +93,10 @@ def test_requests_overlap_and_an_error_in_any_is_raised():
             together.wait(30)
         seen.append(process)
 
-    _threads.for_each(request, range(100))
+    _threads.in_parallel(request, range(100), 8)
     assert sorted(seen) == list(range(100))
     with pytest.raises(ZeroDivisionError):
-        _threads.for_each(lambda process: 1 / (process - 50), range(100))
+        _threads.in_parallel(lambda process: 1 / (process - 50), range(100), 8)
 
 
 def test_code_that_takes_the_place_of_freed_code_has_a_call_site_of_its_own():

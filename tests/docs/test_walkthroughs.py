@@ -114,7 +114,7 @@ def test_the_tutorial_and_the_rescue_of_its_dead_job(tmp_path, python):
         os.kill(int(printed(second, r"\[1\] my pid is (\d+)\n")[1]), signal.SIGSTOP)
         printed(second, r"Restart 1 of 1.*: loss")
         answer = muster(stop)
-        assert job.wait(60) == 0
+        assert job.wait(60) == 143
 
     def general(text):
         """Without what varies: numbers, hosts, and where the freeze caught each process."""

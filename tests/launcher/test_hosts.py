@@ -61,15 +61,16 @@ def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path, cl
         assert live["step"] >= seats[0]["step"]
 
         family = [process for host in rig.launchers for process in rig.family(host)]
-        rig.launchers[first[1]].send_signal(signal.SIGTERM)
-        assert rig.statuses([*hosts(seats), "e"]) == [0] * 4
+        for host in ["e", *hosts(seats)]:
+            rig.launchers[host].terminate()
+        assert rig.statuses([*hosts(seats), "e"]) == [143] * 4
         until(lambda: all(gone(process.pid) for process in family))
         last = max(event["step"] for event in rig.of("step"))
         assert (tmp_path / "store" / str(last)).is_dir() and not rig.of("wrong")
         assert {event["attempt"] for event in rig.of("restored")} == set("0123456")
 
         end = status("--figure", tmp_path / "run.png")
-        assert (end["state"], end["exit_status"], end["step"]) == ("finished", 0, last)
+        assert (end["state"], end["exit_status"], end["step"]) == ("preempted", 143, last)
         assert [(restart["kind"], restart["host"]) for restart in end["restarts"]] == [
             ("killed", first[1]),
             ("lost", first[0]),
@@ -86,4 +87,4 @@ def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path, cl
         assert end["useful_share"] == pytest.approx(1 - wasted / end["seconds"], abs=0.001)
         assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
         table = cli("status", tmp_path / "my job é").stdout
-        assert f"State: finished, at step {last}" in table and f"host {first[0]} was lost" in table
+        assert f"State: preempted, at step {last}" in table and f"host {first[0]} was lost" in table

@@ -126,7 +126,7 @@ SIGNALLED = """
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, 5), (signal.SIGINT, 5), (signal.SIGKILL, -9)]
+    ("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
 )
 def test_signals_are_forwarded_no_child_is_left_and_no_port_is_open(tmp_path, number, status):
     with launched(tmp_path, SIGNALLED, "-n", "2", "--restarts", "3") as launcher:
@@ -261,7 +261,7 @@ def test_a_job_that_has_been_told_to_end_gets_no_spare(tmp_path):
         with pytest.raises(AssertionError, match="never held"):
             until(lambda: pythons(launcher) != job, 0.6)
         (tmp_path / "finish").touch()
-        assert launcher.wait(60) == 0
+        assert launcher.wait(60) == 143
     assert launcher.log.read_text().endswith("muster: the job was preempted.\n")
 
 
@@ -302,3 +302,12 @@ def test_a_restart_of_one_process_reuses_what_was_compiled(tmp_path, cli):
     )
     result = cli("run", "--restarts", "1", script)
     assert re.findall(r"hits (\d)", result.stdout) == ["0", "1"] and result.returncode == 0
+
+
+def test_a_check_that_takes_too_long_is_killed_and_the_script_never_starts(tmp_path, cli):
+    check = f"echo stuck; sleep 600 & echo $! > '{tmp_path}/pid'; wait"
+    script = write_script(tmp_path, "print('started')")
+    result = cli("run", "--check", check, "--check-timeout", "0.5", script)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "its check took more than 0.5 s.\nmuster: check: stuck\n" in result.stderr
+    until(lambda: gone(int((tmp_path / "pid").read_text())))

@@ -1,45 +1,18 @@
 """The launchers' protocol, in virtual time. `test_hosts.py` has real processes."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
-import os
 import random
-import signal
 
 import pytest
 
-from muster.launcher import _policy
+from muster.launcher import _seating
 from muster.launcher._agreement import _term
 from muster.launcher._records import Host, Settings
-from tests.launcher.simulation import simulate
-
-SEEDS = int(os.environ.get("MUSTER_TEST_SEEDS", "2"))  # Raise it for a long search.
-
-
-def scenario(hosts, seeds=None, **settings):
-    """Makes a test of a coroutine that gets a world in which these hosts are training."""
-
-    def decorate(body):
-        async def whole(world):
-            world.add(*hosts)
-            await world.recovery()
-            await asyncio.sleep(3 + random.random())
-            await body(world)
-            for times in world.writes.values():  # The rate that GCS allows for one object.
-                assert all(b - a >= 1 for a, b in itertools.pairwise(times))
-
-        def test():
-            for seed in range(seeds or SEEDS):
-                simulate(whole, seed, **settings)
-
-        return test
-
-    return decorate
-
-
-def said(node, text):
-    return any(text in line for line in node.said)
+from tests.launcher import simulation
+from tests.launcher.simulation import SEEDS, said, scenario, simulate
 
 
 @scenario("abcd", least=3, most=3)
@@ -146,15 +119,6 @@ async def test_a_leader_that_cannot_reach_the_store_lets_another_decide(world):
     assert await world.recovery() < 15
 
 
-@scenario("abc", least=3, most=3)
-async def test_a_job_that_keeps_failing_at_one_step_stops_with_its_first_cause(world):
-    world.bad_step = world.step + 3
-    assert set((await world.ending()).values()) == {137}
-    status = await world.status()
-    assert status.state == "failed" and len(status.restarts) == 2
-    assert f"3 times in a row after step {world.step}" in status.message
-
-
 @scenario("abc", least=2, most=2)
 async def test_a_host_that_keeps_failing_is_set_aside_unless_it_is_needed(world):
     good, bad = world.seats()
@@ -176,52 +140,6 @@ async def test_without_restarts_all_end_with_the_first_status(world):
     assert list((await world.ending()).values()) == [7, 7]
 
 
-@pytest.mark.parametrize(("signalled", "fails"), [(3, False), (1, False), (1, True)])
-def test_a_preemption_ends_every_launcher_with_no_restart(signalled, fails):
-    @scenario("abc", least=2, most=2)
-    async def run(world):
-        members = world.seats()
-        for name in [*members[::-1], *(set("abc") - set(members))][:signalled]:
-            world[name].launcher.signal(signal.SIGTERM)
-        if fails:
-            world[members[1]].fail()
-        assert await world.ending(5) == dict.fromkeys("abc", 137 * fails)
-        assert "preempted" in (await world.status()).message
-
-    run()
-
-
-@pytest.mark.parametrize(
-    ("signalled", "reclaimed"), [([0], [0]), ([1], [1]), ([0, 1], [0]), ([0, 1], [0, 1])]
-)
-def test_hosts_that_are_reclaimed_before_their_last_save_cause_no_restart(signalled, reclaimed):
-    @scenario("abc", least=1, most=2)
-    async def run(world):
-        world.slow_to_end, seats = True, world.seats()
-        for seat in signalled:
-            world[seats[seat]].launcher.signal(signal.SIGTERM)
-        await asyncio.sleep(20)
-        for seat in reclaimed:
-            world[seats[seat]].vanish()
-        assert set((await world.ending()).values()) == {1}
-        status = await world.status()
-        assert status.state == "failed" and "preempted" in status.message and not status.restarts
-
-    run()
-
-
-@scenario("ab", least=2, most=2)
-async def test_a_host_that_has_finished_after_a_sigterm_waits_for_the_others(world):
-    world.slow_to_end = True
-    for name in "ab":
-        world[name].launcher.signal(signal.SIGTERM)
-    world["b"].done = True
-    await asyncio.sleep(100)
-    assert world["a"].state == "running"
-    world["a"].done = True
-    assert await world.ending() == {"a": 0, "b": 0}
-
-
 @scenario("ab", least=2, most=3, grow=True)
 async def test_a_host_behind_a_firewall_gets_no_seat_and_says_why(world):
     world.add("c")[0].deaf = True
@@ -231,15 +149,6 @@ async def test_a_host_behind_a_firewall_gets_no_seat_and_says_why(world):
     await asyncio.sleep(30)
     assert world.seats() == ["a", "b"] and len((await world.status()).restarts) == 1
     assert said(world["c"], "its leader does not answer: a, at UDP port")
-
-
-@scenario("abc", least=2, most=2)
-async def test_a_standby_that_is_told_to_end_leaves_alone(world):
-    (standby,) = (world[name] for name in set("abc") - set(world.seats()))
-    standby.launcher.signal(signal.SIGTERM)
-    assert await standby.task == 143
-    await asyncio.sleep(30)
-    assert world.training and not (await world.status()).restarts
 
 
 @pytest.mark.parametrize("key", [b"key", b"another key"])
@@ -254,7 +163,7 @@ def test_a_directory_left_by_an_earlier_job_does_no_harm(key, finished):
             world[name].vanish()
         world.add("a", "b", "c", key=key)
         assert await world.recovery() < (4 if finished else 13)
-        assert key != b"key" or world.seats() == ["b", "c"]  # Whose RAM has the newest step.
+        assert world.seats() == ["b", "c"]  # Whose RAM has the newest step.
         assert not (await world.status()).restarts
 
     run()
@@ -262,7 +171,7 @@ def test_a_directory_left_by_an_earlier_job_does_no_harm(key, finished):
 
 @scenario("ab", least=2, most=2, launch="job 7")
 async def test_a_launcher_that_comes_after_the_end_of_its_own_launch_ends_too(world):
-    world["a"].launcher.signal(signal.SIGTERM)
+    world.last_step = world.step + 1
     await world.ending()
     world.add("c")
     assert (await world.ending(2))["c"] == 0
@@ -281,28 +190,42 @@ async def test_a_stranger_is_refused_and_disturbs_nothing(world):
 
 def heal(world):
     for node in world.hosts.values():
-        node.side, node.has_store = 0, True
+        node.side, node.has_store, node.check = 0, True, ""
 
 
 async def add_known(world, name):
     """A job that has lost the store cannot guard against hosts that it has never heard of."""
-    world.add(name)
+    world.add(name, check="")
     if not all(node.has_store and not node.side for node in world.hosts.values()):
         heal(world)
         await asyncio.sleep(15)
 
 
+FAULTS = "fail", "vanish", "partition", "store", "notice", "restart", "unfit"
+
+
 async def chaos(world):
     names = (f"host-{number}" for number in itertools.count())
-    world.add(*itertools.islice(names, 7))
+    world.add(*itertools.islice(names, 7), check="")
     await world.recovery()
     world.loss, world.latency = random.choice([0, 0.05, 0.2]), random.choice([0.01, 0.3])
     for _ in range(15):
         nodes = [node for node in world.hosts.values() if node.up and node.launcher]
         node = random.choice(nodes)
-        match random.choice(["fail", "vanish", "partition", "store", "heal", "heal"]):
-            case "fail" if node.state == "running" and node.under_way and node.marks().stepped:
+        match random.choice([*FAULTS, "heal", "heal"]):
+            case "fail" if node.is_working and node.marks().stepped:
                 node.fail()
+            case "notice":
+                await add_known(world, next(names))
+                node.signal()
+                world.can_evacuate = random.random() < 0.7
+                await asyncio.sleep(random.choice([0, 0.05, 0.3, 3, 30]))
+                node.vanish()
+            case "restart":
+                with contextlib.suppress(TimeoutError, ValueError):
+                    await world.ask()
+            case "unfit":
+                node.check = "a GPU has fallen off the bus"
             case "vanish":
                 node.vanish()
                 await add_known(world, random.choice([node.me.name, next(names)]))
@@ -330,12 +253,12 @@ def test_under_random_faults_one_attempt_saves_at_a_time_and_the_job_finishes(le
 @pytest.fixture
 def as_in_a_large_job(monkeypatch):
     """Seats from 2 on report as seldom as those from 64 on do among 10,000 hosts."""
-    monkeypatch.setattr(Settings, "patience", Settings(least=1, most=10_000).patience)
+    monkeypatch.setattr(Settings, "crowd_timeout", Settings(least=1, most=10_000).crowd_timeout)
     monkeypatch.setattr(_term, "_DEPUTIES", 2)
 
 
 def test_a_large_job_is_fenced_and_recovers_as_a_small_one(as_in_a_large_job, monkeypatch):
-    monkeypatch.setitem(globals(), "SEEDS", 1)
+    monkeypatch.setattr(simulation, "SEEDS", 1)
     test_members_cut_off_from_store_and_standbys_stop_before_those_take_over()
     test_standbys_take_the_seats_of_lost_hosts([0])
     test_the_larger_side_of_a_partition_goes_on_and_the_other_then_stands_by("ab")
@@ -363,7 +286,7 @@ def test_seating_keeps_every_survivor_whose_seat_still_exists():
     for _ in range(500):
         hosts = [Host(str(number), f"node{rng.randrange(12)}", "", 0) for number in range(12)]
         before, present = rng.sample(hosts, rng.randrange(9)), rng.sample(hosts, rng.randrange(13))
-        seats = _policy.seating(before, present, 8)
+        seats = _seating.seating(before, present, 8)
         assert len(set(seats)) == len(seats) == min(len(present), 8) and set(seats) <= set(present)
         assert set(before) & set(present) <= set(seats)
         assert all(new == old for new, old in zip(seats, before, strict=False) if old in present)

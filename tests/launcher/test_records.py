@@ -2,14 +2,14 @@
 
 import pathlib
 
-from muster.launcher._records import Beacon, Details, Envelope, LogEntry, seal, unseal
+from muster.launcher._records import Beacon, Details, LogEntry, seal, unseal
 from muster.launcher._run import launch_name
 
 
 def test_every_record_of_format_1_is_read_and_written_byte_for_byte():
-    """The fixture has each kind of record and of datagram, with every field set."""
+    """The fixture has each kind of record, with every field set."""
     fixture = pathlib.Path(__file__).with_name("fixtures") / "format-1-records"
-    kinds = [LogEntry, Details, Beacon, *[Envelope] * 4]
+    kinds = [LogEntry, Details, Beacon]
     for sealed, kind in zip(fixture.read_bytes().splitlines(), kinds, strict=True):
         assert seal(b"key", unseal(b"key", sealed, kind)) == sealed
         assert unseal(b"another key", sealed, kind) is None

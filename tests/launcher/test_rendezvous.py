@@ -5,13 +5,15 @@ import hmac
 import json
 import os
 import pathlib
+import signal
 import socket
 import subprocess
 
 import psutil
+import pytest
 
 from tests.checkpointing import seams
-from tests.helpers import MUSTER, STRONG_SECRET, until, write_script
+from tests.helpers import MUSTER, STRONG_SECRET, need, until, write_script
 
 SCRIPT = """
     import os, pathlib, sys, time
@@ -97,3 +99,54 @@ def test_status_reads_format_1(cli):
     status = json.loads(cli("status", directory, "--json").stdout)
     assert (status["state"], status["hosts"]) == ("finished", ["north", "south"])
     assert [restart["kind"] for restart in status["restarts"]] == ["exited"]
+
+
+def test_a_standby_and_a_later_launch_compile_nothing(tmp_path, cli):
+    script = write_script(
+        tmp_path,
+        """
+        import os, pathlib, time, jax
+        from muster import barrier, runtime
+
+        runtime.initialize()
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        jax.jit(lambda x: x + 1)(1)
+        barrier.progress(int(os.environ["MUSTER_RESTART_COUNT"]))
+        with open(f"{__file__}.hits", "a") as file:
+            print(events.count("/jax/compilation_cache/cache_hits"), os.getppid(), file=file)
+        while not os.path.exists(f"{__file__}.go"):
+            time.sleep(0.02)
+        """,
+    )
+    (hits := tmp_path / "script.py.hits").touch()
+    with launchers(2, tmp_path / "job", script, "--spare", "none") as started:
+        until(lambda: list(tmp_path.glob("job/cache/*")) and hits.read_text().endswith("\n"))
+        os.kill(int(hits.read_text().split()[1]), signal.SIGTERM)
+        until(lambda: len(hits.read_text().splitlines()) == 2)
+        (tmp_path / "script.py.go").touch()
+        assert sorted(launcher.wait(60) for launcher in started) == [0, 143]
+    (restart,) = json.loads(cli("status", tmp_path / "job", "--json").stdout)["restarts"]
+    assert restart["seconds_lost"]["compiling"] > 0
+    assert not cli(
+        "run", "--rendezvous", tmp_path / "job", "--address=127.0.0.1", script
+    ).returncode
+    assert hits.read_text().split()[::2] == ["0", "1", "1"]
+
+
+def test_a_job_restarts_and_ends_in_a_directory_that_is_full(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], check=False)
+    need(mount.returncode == 0, "root")
+    script, flags = write_script(tmp_path, SCRIPT), ["--hosts", "2", "-n", "2", "--restarts", "1"]
+    try:
+        with launchers(2, disk / "job", script, *flags) as started:
+            until(lambda: len(list(tmp_path.glob("script.py.0-*"))) == 4)
+            until((disk / "job" / "reserve").exists)
+            with pytest.raises(OSError, match="No space"):
+                (disk / "filler").write_bytes(bytes(2 << 20))
+            (tmp_path / "script.py.go").touch()
+            assert [launcher.wait(60) for launcher in started] == [0, 0]
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+    assert len(list(tmp_path.glob("script.py.1-*"))) == 4

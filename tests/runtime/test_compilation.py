@@ -1,9 +1,12 @@
+import jax
 import pytest
 
 from tests.checkpointing import seams
 from tests.helpers import run_to_the_end, write_script
 
 pytestmark = pytest.mark.compat
+
+WORKS_ON_CPUS = jax.__version_info__ >= (0, 12, 2)
 
 
 def test_the_users_own_cache_does_not_hang_a_second_run_on_cpus(tmp_path):
@@ -22,15 +25,20 @@ def test_the_users_own_cache_does_not_hang_a_second_run_on_cpus(tmp_path):
     for _ in range(2):
         statuses, outputs = run_to_the_end(script, 2, timeout=60)
         assert statuses == [0, 0]
-        assert all("[2.]" in output and "compilation cache off" in output for output in outputs)
-    assert not list(tmp_path.glob("*.cache/*"))
+        assert all("[2.]" in output for output in outputs)
+        assert all(("compilation cache off" in output) != WORKS_ON_CPUS for output in outputs)
+    assert bool(list(tmp_path.glob("*.cache/*"))) == WORKS_ON_CPUS
 
 
 @pytest.mark.parametrize(
     ("back_end", "own", "used"),
-    [("cpu", "", set()), ("gpu", "", {"offered"}), ("gpu", "own", {"own"})],
+    [
+        ("cpu", "", {"offered"} if WORKS_ON_CPUS else set()),
+        ("gpu", "", {"offered"}),
+        ("gpu", "own", {"own"}),
+    ],
 )
-def test_several_processes_take_the_launchers_cache_on_accelerators(tmp_path, back_end, own, used):
+def test_several_processes_take_the_launchers_cache_where_it_works(tmp_path, back_end, own, used):
     script = write_script(
         tmp_path,
         """

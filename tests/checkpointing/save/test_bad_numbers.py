@@ -200,7 +200,7 @@ def test_no_step_is_uploaded_with_one_corrupt_replica_and_that_one_is_named(tmp_
         manager.save(1, states[0])
         manager.save(2, states[1], force=why == "forced")
     barrier.wait()
-    assert 2 not in s.stored_steps(tmp_path)
+    assert s.stored_steps(tmp_path) == [1]
     with s.crashing(tmp_path) as manager:
         s.assert_same(manager.restore(states[0]).state, states[0])
 

@@ -34,7 +34,7 @@ TABLE = [
 
 @pytest.mark.parametrize("cause", dict.fromkeys(row[0] for row in TABLE))
 def test_every_situation_has_its_ending(cause):
-    for facts in itertools.product("yn", repeat=len(Situation._fields) - 1):
+    for facts in itertools.product("yn", repeat=len(Situation._fields) - 2):
         expected = next(
             ending
             for own, pattern, ending in TABLE
@@ -42,3 +42,4 @@ def test_every_situation_has_its_ending(cause):
         )
         now = Situation(cause, *(fact == "y" for fact in facts))
         assert decide_ending(now, TIMEOUT, STORE_TIMEOUT, STALL) == expected, now
+        assert decide_ending(now._replace(hands_over=True)) == ("hand over", 0, FOR_EVER, True)

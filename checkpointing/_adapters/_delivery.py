@@ -26,7 +26,7 @@ PATIENCE = 30.0  # Seconds that a process with an exception waits for the others
 Persist = Callable[[RamStep, dict[str, Any]], None]
 
 
-class Handover:
+class Delivery:
     """Every process makes the same calls."""
 
     def __init__(
@@ -44,6 +44,7 @@ class Handover:
         self.is_urgent = False  # The next step goes to Orbax, whatever its policy says.
         self.unasked: int | None = None  # The last step that Muster gave Orbax of its own accord.
         self.preempted_at: int | None = None
+        self._told: bool | None = None
         self.early = OrbaxEarlyUpload(orbax, ram, tracker, replay, self._lacking)
 
     def _lacking(self) -> tuple[dict[int, RamStep], list[int]]:
@@ -62,6 +63,15 @@ class Handover:
                 self._tracker.began(own.step)
                 self.unasked = None if own.step in self._counting.owed else own.step
             yield
+
+    def tell_launcher(self, is_over: bool = False) -> None:
+        """Whether it should give Orbax's directory the newest step, if this job dies."""
+        is_stored = is_over or self._counting.is_stale
+        if is_stored != self._told:
+            self._told, name = is_stored, self._orbax.path_of(1).name
+            self._ram.manager.tell_launcher(self._store.root, name, is_stored)
+        if is_over and not self._ram.steps:
+            self._ram.manager.mark_finished()
 
     def make_up_for(self, step: int) -> None:
         self.is_urgent = True
@@ -98,9 +108,8 @@ class Handover:
     def store_last_good(self) -> None:
         """After a save has failed on every process. It never hides that failure."""
         try:
-            self._ram.manager.meet_to_end(
-                PATIENCE
-            )  # Another process may be leaving with the error.
+            # Another process may be leaving with the error.
+            self._ram.manager.meet_to_end(PATIENCE)
             self.store_newest()
         except Exception as error:
             log_unstored(error)
@@ -109,9 +118,8 @@ class Handover:
         """At the end of a job, once Orbax has the newest step."""
         if self._counting.is_stale:  # It counts again if the user puts Orbax's steps back.
             return
-        if (
-            self._ram.steps
-        ):  # Otherwise they would count again once the user deletes Orbax's latest.
+        # Otherwise they would count again once the user deletes Orbax's latest.
+        if self._ram.steps:
             self._ram.delete_after(NO_STEP)
         self._tracker.unmark()
 

@@ -1,7 +1,7 @@
-"""The points at which a spare job waits for its turn, as the job's own processes see them.
+"""A process's side of its link to `muster run`. Under any other launcher, it has no effect.
 
-`muster run` starts the next attempt early, and holds it at one of these. Under any other launcher,
-nothing here has an effect.
+The launcher starts the next attempt early, as a spare, and holds it at one of these points. It also
+says why it has sent a SIGTERM, and hears what it must know of the process.
 """
 
 import enum
@@ -11,6 +11,9 @@ from typing import Any
 import jax
 
 from muster.runtime import _jax
+
+# Tells the launcher's own last upload, as JSON, what each process had reported as its "run".
+RAM_RUNS = "MUSTER_RAM_RUNS"
 
 _initialised_before_back_end = False
 
@@ -23,10 +26,25 @@ class Point(enum.IntEnum):
     MANAGER = 3
 
 
+class Notice(enum.IntEnum):
+    """Why a launcher has signalled its processes."""
+
+    NONE = 0
+    RESTART = 1  # The job starts again on the same hosts.
+    LEAVE = 2  # This host goes, and the job may go on without it.
+    END = 3
+
+
 def launcher() -> Any:
     """The link to `muster run`, if that has started this process."""
     module = sys.modules.get("_muster_bootstrap")
     return module.launcher if module else None
+
+
+def tell_launcher(kind: str, value: Any) -> None:
+    """`value` is for JSON. `LocalJob` lists the kinds."""
+    if link := launcher():
+        link.report(kind, value)
 
 
 def hold_spare_at(point: Point) -> None:
