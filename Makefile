@@ -4,10 +4,11 @@ VENV ?= .venv
 # Tests spend much of their time waiting for other processes.
 WORKERS ?= 3
 BIN := $(VENV)/bin
-PACKAGES := runtime barrier checkpointing launcher testing cli
+PACKAGES := runtime barrier checkpointing training launcher testing cli
 SEARCH := JAX_PLATFORMS=cpu $(BIN)/python -m tests.checkpointing
 # The tests of pure and self-contained code, which start no job.
 QUICK := tests/barrier/test_texts.py $(addprefix tests/launcher/test_,protocol.py routine.py records.py) \
+	tests/launcher/test_events.py tests/training/test_ladder.py \
 	tests/runtime/test_hub.py tests/runtime/test_initialize.py tests/runtime/test_slices.py \
 	$(addprefix tests/checkpointing/,base history layout peers/test_scale.py peers/test_transport.py \
 		pytree/test_rotation.py save/test_pacing.py session/test_ending_table.py store/test_store.py) \

@@ -121,7 +121,9 @@ class Member:
             channel.waits += 1
             channel.total += seconds
             channel.longest, channel.last = max(channel.longest, seconds), seconds
-            if meeting.error is None:
+            # A manager's votes come in the background, where nobody is held up by them.
+            is_musters = any(str(part).startswith("muster.") for part in channel.name.scope)
+            if meeting.error is None and not is_musters:
                 self.recent.append((channel.key, meeting.count, seconds))
             del self._open[meeting]
             channel.queue.popleft()

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from muster.barrier import _exchange, _process
 
+_NOISE = 0.01  # Seconds.
+
 
 @dataclasses.dataclass(frozen=True)
 class WaitTimes:
@@ -45,6 +47,9 @@ def stragglers(*, processes: Iterable[int] | None = None, timeout: float = 300) 
 
     Every member calls this, and all get the same answer. It covers each one's last 256 waits.
     Whoever waited least came last, so the hosts' clocks need not agree.
+
+    It counts only your own barriers, and is empty if nobody has come 10 ms late to any of them.
+    A slow process that holds the others up in a collective makes a `straggler` event instead.
     """
     recent = _process.member().recent.copy()
     own = [f"{key[:8]}-{count} {seconds:.6f}" for key, count, seconds in recent]
@@ -55,6 +60,6 @@ def stragglers(*, processes: Iterable[int] | None = None, timeout: float = 300) 
             waits[key].append((float(seconds), process))
     delays = dict.fromkeys(gathered, 0.0)
     for (shortest, last), *others in map(sorted, waits.values()):
-        if others:
+        if others and others[0][0] - shortest >= _NOISE:
             delays[last] += others[0][0] - shortest
-    return dict(sorted(delays.items(), key=lambda item: -item[1]))
+    return dict(sorted(delays.items(), key=lambda item: -item[1])) if any(delays.values()) else {}

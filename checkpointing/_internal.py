@@ -1,8 +1,8 @@
 """All that Muster's other packages may use of `checkpointing`, beyond its public names."""
 
-from muster.checkpointing._base import EVENT, PHASES, Damage
-from muster.checkpointing._history import FOREIGN, Entry
-from muster.checkpointing._layout import SavedLeaf, dotted
+from muster.checkpointing._base import EVENT, PHASES, Damage, Drift, checksum
+from muster.checkpointing._history import FALLBACK_STEPS, FOREIGN, Entry
+from muster.checkpointing._layout import SavedLeaf, dotted, label, path_of
 from muster.checkpointing._local import (
     LIVE,
     LocalTier,
@@ -21,5 +21,8 @@ from muster.checkpointing._offline import (
     to_orbax,
     to_safetensors,
 )
+from muster.checkpointing._pytree import twin_of
 from muster.checkpointing._salvage import SALVAGE, release
+from muster.checkpointing._save import Supervision
 from muster.checkpointing._store import ASIDE, RUN_RECORD, remove_abandoned, remove_remains
+from muster.checkpointing._supervisor import Supervisor

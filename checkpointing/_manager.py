@@ -41,6 +41,7 @@ class CheckpointManager:
     _verify_on_open = False
     _run: str | None = None
     _is_asked = False  # Whether the script calls `reached_preemption`.
+    _is_supervised = False  # Whether a `training.Loop` is running on it.
 
     def __init__(
         self,
@@ -91,6 +92,7 @@ class CheckpointManager:
                 This step is then not saved. A synchronous save also raises if its upload fails.
         """
         step = self._step(step)
+        self._check_unsupervised("save")
         self._session.arrive(step)
         passed = Passed(state, process_state, custom_metadata, metrics)
         saved = self._saver.save(step, bool(force), self._session.last_step(step), passed)
@@ -140,6 +142,7 @@ class CheckpointManager:
             ValueError: The target does not match. The message lists every difference.
         """
         self._session.check_open()
+        self._check_unsupervised("restore")
         step = None if step is None else self._step(step)
         matching = MatchOptions(bool(partial), rename, bool(cast), bool(keep_missing))
         wanted = Target(target, matching, bool(donate))
@@ -239,6 +242,13 @@ class CheckpointManager:
             self.close()
         else:
             self._session.abandon(error)
+
+    def _check_unsupervised(self, call: str) -> None:
+        if self._is_supervised:
+            raise _base.CheckpointError(
+                f"A training.Loop is running on this manager, so leave {call} to it. The options "
+                "say which steps it saves, and `loop.report` gives them their metrics."
+            )
 
     def _step(self, step: int) -> int:
         self._session.check_open()

@@ -1,4 +1,4 @@
-"""`muster demo`: a training run that loses a host and hangs, beside one that does neither."""
+"""`muster demo`: a training run that loses a host, hangs and meets a NaN, beside a clean one."""
 
 import collections
 import importlib.util
@@ -34,11 +34,16 @@ class Attempt:
     """One launch of the trainer, and what it reported. Times are on `time.monotonic`."""
 
     def __init__(
-        self, root: pathlib.Path, steps: int, title: str, fault: tuple[int, int] | None = None
+        self,
+        root: pathlib.Path,
+        steps: int,
+        title: str,
+        fault: tuple[int, int] | None = None,
+        nan: int | None = None,
     ) -> None:
         """Starts the trainer, which compiles and then waits for `train`.
 
-        A fault is a step, and the signal that the victim gets after it.
+        A fault is a step, and the signal that the victim gets after it. Step `nan` goes wrong once.
         """
         self.events: list[dict[str, Any]] = []
         self.began = self.killed = math.nan
@@ -49,6 +54,7 @@ class Attempt:
         arguments = [str(_TRAINER), "--text", str(root.parent / "text"), "--steps", str(steps)]
         arguments += ["--local", str(root / "host-{process}"), "--weights", str(root / "weights")]
         arguments += ["--persistent", str(root / "persistent")]
+        arguments += [] if nan is None else ["--fault", str(nan)]
         self._hangs = bool(fault and fault[1] == signal.SIGSTOP)
         timeouts = _launcher.Timeouts(hang=_HANG_TIMEOUT * self._hangs)
         self.job = _launcher.LocalJob(
@@ -100,7 +106,7 @@ def demo(
         pathlib.Path | None, typer.Option(help="Draw the run into this PNG, SVG or PDF file.")
     ] = None,
 ) -> None:
-    """Train a transformer on 4 processes, lose a host, then hang, recover, and compare.
+    """Train a transformer on 4 processes, lose a host, hang, meet a NaN, and compare.
 
     The exit status is 1 unless the final weights equal those of an uninterrupted run, bit for bit.
     """
@@ -131,8 +137,9 @@ def demo(
             after.train()
         _print_recovery(before, after)
         _print_hang(after, freeze)
-        last = Attempt(faulty, steps, "Run after the hang")
+        last = Attempt(faulty, steps, "Run after the hang", nan=steps - 3)
         last.train()
+        _print_healing(last, steps - 3)
         weights = [(root / run / "weights").read_bytes() for run in ("faulty", "reference")]
 
     if figure:
@@ -170,6 +177,13 @@ def _print_hang(attempt: Attempt, step: int) -> None:
     for line in attempt.log:
         if line.startswith(("[0] muster: no progress", "[0]   process")):
             _terminal.say(f"  {line}")
+
+
+def _print_healing(attempt: Attempt, step: int) -> None:
+    _terminal.say(f"Turned the weights into NaNs at step {step}, as a faulty device might:")
+    for line in attempt.log:
+        if line.startswith("[0]") and " is bad" in line:
+            _terminal.say(f"  [0] {line[line.index('Step') :]}")
 
 
 def _print_recovery(before: Attempt, after: Attempt) -> None:

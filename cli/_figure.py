@@ -1,5 +1,6 @@
 """The figures of `muster demo` and `muster status`."""
 
+import math
 import pathlib
 from typing import Any
 
@@ -23,7 +24,8 @@ _MOST_LABELS = 12
 
 def _steps(events: Events, process: int) -> tuple[list[int], list[float]]:
     own = [event for event in events if event["event"] == "step" and event["process"] == process]
-    return [event["step"] for event in own], [event["loss"] for event in own]
+    losses = {event["step"]: event["loss"] for event in own}  # Of a step's last run.
+    return list(losses), list(losses.values())
 
 
 def draw_demo(
@@ -44,7 +46,7 @@ def draw_demo(
             steps, _ = _steps(events, process)
             bottom.plot(steps, [process + shift] * len(steps), "|", color=color, markersize=6)
     top.set(
-        ylabel="loss", title="A run that loses a host, and then hangs, ends with the same weights"
+        ylabel="loss", title="A lost host, a hang and a NaN change no weight"
     )
     top.legend(frameon=False)
     bottom.set(xlabel="step", ylabel="saves", yticks=processes, ylim=(len(processes) - 0.5, -0.5))
@@ -57,6 +59,10 @@ def draw_demo(
         top.axvline(step, color=_RED, linestyle="--", linewidth=1)
         text = f" process {victim} {what}\n step {restored} restored"
         top.annotate(text, (step, 0.5), xycoords=("data", "axes fraction"), color=_RED)
+    for step in {e["step"] - 1 for e in last if e["event"] == "step" and math.isnan(e["loss"])}:
+        top.axvline(step, color=_RED, linestyle="--", linewidth=1)
+        place = {"xycoords": ("data", "axes fraction"), "ha": "right", "color": _RED}
+        top.annotate("NaN, replayed ", (step, 0.3), **place)
     for axes in (top, bottom):
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -6,12 +6,13 @@ import math
 import os
 import re
 import sys
+import time
 from typing import Annotated
 
 import typer
 
 from muster.checkpointing import _internal as _checkpointing
-from muster.cli import _terminal
+from muster.cli import _status, _terminal
 from muster.launcher import _internal as _launcher
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import Point
@@ -23,6 +24,7 @@ class Spare(enum.StrEnum):
     SETUP = "setup"
 
 
+_STALL = _launcher.Settings.stall
 _FURTHEST = {Spare.NONE: None, Spare.IMPORTS: Point.IMPORTS, Spare.SETUP: Point.MANAGER}
 
 
@@ -113,6 +115,21 @@ def run(
     check_timeout: Annotated[
         float, typer.Option(help="Seconds after which --check counts as failed.")
     ] = 300,
+    on_event: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="A shell command that runs once for each event of the whole job, with the event "
+            "as JSON on its standard input. It gets 30 seconds.",
+        ),
+    ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT",
+            help="Serve Prometheus metrics there. Without a host, on the loopback address.",
+        ),
+    ] = None,
 ) -> None:
     """Start a multi-process job on this machine, or this host's part of one on a cluster.
 
@@ -133,7 +150,9 @@ def run(
     )
     limit = _seconds("--check-timeout", check_timeout)
     probe = functools.partial(_launcher.run_command, check, limit) if check else None
-    hooks = _launcher.Hooks(_say, _checkpointing.release, probe)
+    hook = on_event and functools.partial(_launcher.run_command, on_event, _launcher.HOOK_TIMEOUT)
+    served = None if metrics is None else _metrics_address(metrics)
+    hooks = _launcher.Hooks(_say, _checkpointing.release, probe, hook or None, served)
     if rendezvous is None:
         flags = {"--hosts": hosts, "--address": address, "--host-timeout": host_timeout}
         for flag, value in (flags | {"--grow": grow or None}).items():
@@ -153,10 +172,14 @@ def run(
         alone=rendezvous is None,
         grow=grow,
         timeout=_seconds("--host-timeout", host_timeout, least=1) or _launcher.Settings.timeout,
+        stall=max(_STALL, timeouts.hang, timeouts.start),
         launch=_launcher.launch_name(os.environ, arguments),
     )
     if rendezvous is None:
-        raise typer.Exit(_launcher.run_alone(settings, program, hooks))
+        status, job = _launcher.run_alone(settings, program, hooks)
+        if job.restarts:
+            _status.print_status(job, stderr=True)
+        raise typer.Exit(status)
     raise typer.Exit(_launcher.run_on_cluster(settings, program, rendezvous, address, hooks))
 
 
@@ -192,8 +215,17 @@ def _host_range(text: str) -> tuple[int, int]:
     )
 
 
+def _metrics_address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"\s*(?:\[?(\S*?)\]?:)?([0-9]{1,5})\s*", text)
+    if not match or not 0 < int(match[2]) < 1 << 16:
+        raise _terminal.UsageError(
+            f"--metrics must be a port, such as 9400, or HOST:PORT, but is {text!r}."
+        )
+    return match[1] or _runtime.LOOPBACK, int(match[2])
+
+
 def _say(news: str) -> None:
-    _terminal.say(f"muster: {news}", stderr=True)
+    _terminal.say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} muster: {news}", stderr=True)
 
 
 def _echo(process: int, line: str) -> None:

@@ -2,15 +2,17 @@
 
 import dataclasses
 import datetime
+import functools
 import pathlib
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from muster.cli import _terminal
 from muster.launcher import _internal as _launcher
 
-_MOST_NAMES = 16
+_MOST_NAMES, _MOST_EVENTS = 16, 20
+_EXIT_CODES = {"finished": 0, "failed": 1, "silent": 4, "preempted": 143}  # Otherwise 3.
 
 
 def status(
@@ -19,31 +21,42 @@ def status(
     figure: Annotated[
         pathlib.Path | None, typer.Option(help="Draw the run into this PNG, SVG or PDF file.")
     ] = None,
+    exit_code: Annotated[
+        bool,
+        typer.Option(
+            "--exit-code",
+            help="Exit with 0 if the job has finished, 1 if it has failed, 3 if it is running, 4 "
+            "if it is silent, and 143 if it was preempted.",
+        ),
+    ] = False,
 ) -> None:
-    """Show a job's hosts, its step, and what each restart has cost, live or afterwards."""
+    """Show a job's hosts, step and events, and what each restart has cost, live or afterwards."""
     _terminal.check_figure(figure)
     job = _launcher.read_status(directory)
     if as_json:
         _terminal.print_json(dataclasses.asdict(job))
     else:
-        _print(job)
+        print_status(job)
     if figure:
         from muster.cli import _figure
 
         _figure.draw_status(figure, job)
+    if exit_code:
+        raise typer.Exit(_EXIT_CODES.get(job.state, 3))
 
 
-def _print(job: _launcher.JobStatus) -> None:
+def print_status(job: _launcher.JobStatus, stderr: bool = False) -> None:
+    say = functools.partial(_terminal.say, stderr=stderr)
     state = f"failed with status {job.exit_status}" if job.state == "failed" else job.state
     step = "" if job.step is None else f", at step {job.step}"
-    _terminal.say(f"State: {state}{step}{job.message and ': '}{job.message}")
+    say(f"State: {state}{step}{job.message and ': '}{job.message}")
     groups = {"Hosts": job.hosts, "Standbys": job.standbys, "Set aside": job.set_aside}
     for title, names in groups.items():
-        if names:
+        if any(names):
             rest = ", ..." * (len(names) > _MOST_NAMES)
-            _terminal.say(f"{title} ({len(names)}): {', '.join(names[:_MOST_NAMES])}{rest}")
+            say(f"{title} ({len(names)}): {', '.join(names[:_MOST_NAMES])}{rest}")
     if job.useful_share is not None:
-        _terminal.say(
+        say(
             f"Useful: {job.useful_share:.1%} of {_duration(job.seconds)}. "
             f"The first start took {job.first_start_seconds:.1f} s."
         )
@@ -52,7 +65,20 @@ def _print(job: _launcher.JobStatus) -> None:
         _terminal.print_table(
             ["at", "step", "restored", "hosts", *parts, "lost s", "host", "cause"],
             map(_row, job.restarts),
+            stderr,
         )
+    if job.skipped_batches:
+        say(f"Skipped batches: {job.skipped_batches}")
+    for event in job.stragglers:
+        say(f"Straggler: {event['message']}")
+    if events := job.events[-_MOST_EVENTS:]:
+        say(f"Events (the last {len(events)} of {len(job.events)}):")
+        _terminal.print_table(["time", "event", "step", "message"], map(_event_row, events), stderr)
+
+
+def _event_row(event: dict[str, Any]) -> list[object]:
+    when = datetime.datetime.fromtimestamp(round(event["time"]))
+    return [when, event["event"], event.get("step"), event["message"]]
 
 
 def _row(restart: _launcher.Restart) -> list[object]:

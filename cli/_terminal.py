@@ -40,13 +40,15 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], stderr: bool = False
+) -> None:
     table = rich.table.Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*("-" if cell is None else printable(cell) for cell in row))
-    console().print(table)
+    console(stderr).print(table)
 
 
 def progress(*columns: rich.progress.ProgressColumn) -> rich.progress.Progress:

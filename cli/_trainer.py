@@ -19,9 +19,9 @@ import optax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from muster import checkpointing, runtime
+from muster import checkpointing, runtime, training
 
-CONTEXT, WIDTH, LAYERS, ROWS_PER_DEVICE = 64, 64, 2, 4
+CONTEXT, WIDTH, LAYERS, ROWS = 64, 64, 2, 16
 
 State = dict[str, Any]
 
@@ -52,7 +52,8 @@ def initial_state() -> State:
 def train_step(mesh: Mesh, state: State, batch: jax.Array) -> tuple[State, jax.Array]:
     def loss_of(params: Any) -> Any:
         logits = model.apply(params, batch[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:])
+        return losses.mean(where=np.arange(len(batch))[:, None] < ROWS)  # The rest is padding.
 
     gathered = jax.lax.with_sharding_constraint(
         state["params"], NamedSharding(mesh, PartitionSpec())
@@ -70,10 +71,10 @@ def place(mesh: Mesh, leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
 
-def batch_of(step: int, text: np.ndarray[Any, Any], mesh: Mesh) -> jax.Array:
-    """It follows from the step alone, so the job can go on with another number of processes."""
-    rows = ROWS_PER_DEVICE * mesh.size
-    starts = np.arange(rows) * len(text) // rows + step * CONTEXT
+def batch_at(text: np.ndarray[Any, Any], mesh: Mesh, index: int) -> jax.Array:
+    """The same examples on any mesh, so that a resize neither repeats nor drops one."""
+    rows = np.arange(ROWS + -ROWS % mesh.size)  # Padded, to divide among the devices.
+    starts = rows * len(text) // ROWS + index * CONTEXT
     tokens = text[(starts[:, None] + np.arange(CONTEXT + 1)) % len(text)].astype(np.int32)
     sharding = NamedSharding(mesh, PartitionSpec(("replica", "fsdp")))
     return jax.make_array_from_callback(tokens.shape, sharding, tokens.__getitem__)
@@ -92,30 +93,29 @@ def train(args: argparse.Namespace) -> None:
     mesh = Mesh(np.array(jax.devices()).reshape(replicas, -1), ("replica", "fsdp"))
     target = jax.tree.map(functools.partial(place, mesh), jax.eval_shape(initial_state))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, target)
-    text = np.fromfile(args.text, np.uint8)
+    batches = functools.partial(batch_at, np.fromfile(args.text, np.uint8), mesh)
     # Compiled before the manager opens, so that a spare job has done it before it is needed.
     jitted = jax.jit(
         functools.partial(train_step, mesh), donate_argnums=0, out_shardings=(shardings, None)
     )
-    step_fn = jitted.lower(target, batch_of(0, text, mesh)).compile()
+    step_fn = jitted.lower(target, batches(0)).compile()
+    state = jax.jit(initial_state, out_shardings=shardings)()
     report("compiled")
 
     local = args.local.replace("{process}", str(process))
     with checkpointing.CheckpointManager(local, args.persistent) as manager:
-        if restored := manager.restore(target):
-            state, start = restored.state, restored.step + 1
+        loop = training.Loop(manager, state, batches, steps=args.steps, spike_sigmas=6)
+        if restored := loop.restored:
             report("restored", step=restored.step, sources=restored.sources)
-        else:
-            state, start = jax.jit(initial_state, out_shardings=shardings)(), 1
-        for step in range(start, args.steps + 1):
-            state, loss = step_fn(state, batch_of(step, text, mesh))
-            manager.save(step, state)
+        for step, batch in loop:
+            loop.state, loss = step_fn(loop.state, batch)
+            if step == args.fault and not loop.repeating:
+                loop.state["params"] = jax.tree.map(lambda x: x * np.nan, loop.state["params"])
+            loop.report(loss=loss)
             report("step", step=step, loss=float(loss))
-            if manager.reached_preemption(step):
-                return
 
-    if args.weights:
-        params = multihost_utils.process_allgather(state["params"], tiled=True)
+    if loop.finished and args.weights:
+        params = multihost_utils.process_allgather(loop.state["params"], tiled=True)
         if process == 0:
             args.weights.write_bytes(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(params)))
 
@@ -127,4 +127,5 @@ if __name__ == "__main__":
     parser.add_argument("--persistent", help="the checkpoint directory that all hosts see")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--weights", type=pathlib.Path, help="a file for the final weights")
+    parser.add_argument("--fault", type=int, help="a step whose result turns to NaN, once")
     train(parser.parse_args())

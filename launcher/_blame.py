@@ -76,6 +76,15 @@ def _blame_again(details: Details, streak: Streak, cause: Cause, now: float) -> 
     return details if streak.blameless else strike(details, [cause.host], now)
 
 
+def acquit(details: Details) -> Details:
+    """The last failure was the doing of a batch, so its host is cleared of it."""
+    host = details.streak.causes[-1].host if details.streak else None
+    own = [mark for mark in details.strikes if mark[0] == host]
+    strikes = tuple(mark for mark in details.strikes if mark not in own[-1:])
+    aside = tuple(name for name in details.aside if name != host or len(own) > STRIKES)
+    return replace(details, strikes=strikes, aside=aside)
+
+
 def strike(details: Details, hosts: Iterable[str | None], now: float) -> Details:
     """Counts a fault against each host, and forgets those that are a day old."""
     blamed = [(name, now) for name in hosts if name]

@@ -36,10 +36,10 @@ class LauncherLink:
     """A process's link to its launcher: two pipes, and a file that holds its progress page."""
 
     def __init__(
-        self, index: int, reports: int, gate: int, page: int, held_at: int, has_timeouts: int
+        self, index: int, reports: int, gate: int, page: int, held_at: int, is_watched: int
     ) -> None:
         self._index, self._gate, self._pid = index, gate, os.getpid()
-        self.reports, self.page, self.has_timeouts = reports, page, has_timeouts
+        self.reports, self.page, self.is_watched = reports, page, is_watched
         self.held_at, self.invited = held_at, False
         self.crash: BaseException | None = None
 

@@ -1,5 +1,6 @@
 """All that Muster's other packages may use of `launcher`."""
 
+from muster.launcher._agreement import HOOK_TIMEOUT
 from muster.launcher._check import run_command
 from muster.launcher._keeper import Program
 from muster.launcher._local_job import FailedProcess, LocalJob, Timeouts

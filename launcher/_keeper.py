@@ -1,5 +1,6 @@
 """This host's processes and their spare, behind calls that never block the launcher."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -13,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from muster.launcher._local_job import Assignment, FailedProcess, LocalJob, Output, Timeouts
-from muster.launcher._records import Cause, Marks, Outcome
+from muster.launcher._records import Cause, Gauges, Marks, Outcome
 from muster.runtime._internal import (
     LOOPBACK,
     NO_STEP,
@@ -89,6 +90,11 @@ class Keeper(Protocol):
 
     def send_signal(self, number: int, notice: Notice) -> None: ...
 
+    def take_events(self) -> list[dict[str, Any]]:
+        """Those that the processes have announced since the last call."""
+
+    def ask_for_hang_report(self, seconds: float) -> None: ...
+
 
 class ProcessKeeper:
     """One thread starts and closes jobs, in order. Another watches the one that is running."""
@@ -130,11 +136,25 @@ class ProcessKeeper:
         self.port = self._reserve_port()
         self.under_way = self._uploading = False
         self._outcome = Outcome()
+        self._events = collections.deque[dict[str, Any]]()
 
     def outcome(self) -> Outcome:
         holds = not all(run["is_stored"] for run in list(self.runs.values()))
         stopped = self._outcome.stopped or any(page.stopped for page in self._pages)
-        return replace(self._outcome, holds=holds, stopped=stopped)
+        return replace(
+            self._outcome,
+            holds=holds,
+            stopped=stopped,
+            on_trial=any(page.on_trial for page in self._pages),
+            diverged=any(page.diverged for page in self._pages),
+        )
+
+    def take_events(self) -> list[dict[str, Any]]:
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+    def ask_for_hang_report(self, seconds: float) -> None:
+        for page in self._pages[:1]:
+            page.stalled = seconds
 
     def _set(self, **fields: Any) -> None:
         with self._lock:
@@ -144,6 +164,9 @@ class ProcessKeeper:
     def _hear(self, index: int, kind: str, value: Any) -> None:
         if kind == "run":
             self.runs[index, value["local"]] = value
+        elif kind == "event":
+            self._events.append(value)
+            self._changed()
         elif kind == "parked" and self.state == "running" and self._job and self._job.parked:
             self._set(done=True, parked=True, stopped=True, evacuated=all(self._job.parked))
 
@@ -271,6 +294,7 @@ class ProcessKeeper:
             caught_up=self._stage.get("caught_up"),
             progressed=when("progressed"),
             step=least("step"),
+            gauges=_gauges(progress_pages),
         )
 
     def stop(self) -> None:
@@ -348,6 +372,20 @@ class ProcessKeeper:
         self._worker.join(_TO_CLOSE)
         for holder in self._ports:
             holder.close()
+
+
+def _gauges(pages: Sequence[ProgressPage]) -> Gauges:
+    if not pages:
+        return Gauges()
+    page = pages[0]
+    return Gauges(
+        local=(page.local_step, page.local_time) if page.local_time else None,
+        stored=(page.stored_step, page.stored_time) if page.stored_time else None,
+        skipped=page.skipped,
+        saving=round(page.saving, 3),
+        healing=round(page.healing, 3),
+        ram=sum(page.ram for page in pages),
+    )
 
 
 def _cause(failure: FailedProcess, place: Assignment) -> Cause:

@@ -167,7 +167,7 @@ class LocalJob:
             for index in range(processes):
                 page = self._new_page()
                 stack.callback(os.close, page)
-                numbers = (index, report, gate, page, held_at or 0, any(timeouts))
+                numbers = (index, report, gate, page, held_at or 0, any(timeouts) or bool(listener))
                 link = [f"{number:d}" for number in numbers]
                 command = [sys.executable, "-P", _bootstrap.__file__, *link, *arguments]
                 own = _variables(index, processes, address) if address else {}
@@ -185,6 +185,7 @@ class LocalJob:
     def _new_page(self) -> int:
         self._pages.append(page := _runtime.new_page())
         self.progress_pages.append(ProgressPage.of(page))
+        self.progress_pages[-1].is_heard = bool(self._listener)
         return page
 
     def _start_clock(self) -> None:

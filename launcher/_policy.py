@@ -37,6 +37,7 @@ class Gathered(NamedTuple):
     restart: bool  # Someone has asked for one.
     waited: float  # Seconds since the gathering began.
     now: float
+    blamed: Sequence[str] = ()  # A host for each wrong result that the training loop has caught.
 
 
 class NextEntry(NamedTuple):
@@ -67,6 +68,7 @@ def decide(
     marks = reports[0].marks if reports else gathered.marks
     stepped = details.stepped or bool(marks.progressed)
     details = replace(details, cause=None, marks=marks, stepped=stepped)
+    details = _blame.strike(details, gathered.blamed, gathered.now) if gathered.blamed else details
     is_done = len(reports) == entry.size and all(report.outcome.done for report in reports)
     if is_done and not any(report.outcome.stopped for report in reports):
         return _end(entry, details, gathered, 0, "")
@@ -77,9 +79,14 @@ def decide(
         text = f"{failure.text}. The job was preempted." if failure else "the job was preempted."
         return _give_up(entry, replace(details, cause=failure), gathered, PREEMPTED, text)
     details = replace(details, cause=cause)
+    if failure and any(report.outcome.diverged for report in reports):
+        text = f"{failure.text}. The training has diverged, so no restart can help."
+        return _give_up(entry, details, gathered, failure.status, text)
     if planned or cause.kind == "grow":
         return _go_on(settings, entry, details, gathered, f"{cause.text}.")
     furthest = max((r.marks for r in reports), key=lambda m: m.step or 0, default=marks)
+    if cause.kind not in ("lost", "cut off") and any(r.outcome.on_trial for r in reports):
+        details, cause = _blame.acquit(details), replace(cause, host=None)
     ran = max(0, cause.noticed - entry.time)
     details = _blame.remember(details, cause, furthest, ran, settings.patience, gathered.now)
     return _after_failure(settings, entry, details, gathered, cause)

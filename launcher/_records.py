@@ -44,6 +44,7 @@ class Settings:
     grow: bool = False
     alone: bool = False  # The whole job is on this machine, with no rendezvous.
     timeout: float = 3.0  # Seconds of silence after which a host is given up.
+    stall: float = 600.0  # The least seconds without a new step that count as a stall.
     launch: str = ""  # The scheduler's name for this launch of the job, if it has one.
 
     @property
@@ -100,6 +101,17 @@ class Cause(_Record, frozen=True):
     host: str | None = None  # Its name.
 
 
+class Gauges(_Record, frozen=True):
+    """What one host's processes know of the run, for the metrics."""
+
+    local: tuple[int, float] | None = None  # The newest step in each tier, and when it was saved.
+    stored: tuple[int, float] | None = None
+    skipped: int = 0
+    saving: float = 0  # Seconds of this attempt.
+    healing: float = 0
+    ram: int = 0
+
+
 class Marks(_Record, frozen=True):
     """When an attempt reached each stage on one host, and at which step."""
 
@@ -112,6 +124,20 @@ class Marks(_Record, frozen=True):
     step: int | None = None
     compiling_first: float = 0  # Seconds, before the restore and from then until it caught up.
     compiling_later: float = 0
+    gauges: Gauges = Gauges()
+
+
+class Event(_Record, frozen=True):
+    """Something that an operator may want to know. docs/watching.md lists the kinds."""
+
+    event: str
+    time: float
+    message: str
+    step: int | None = None
+    host: str | None = None
+    process: int | None = None
+    cause: CauseKind | None = None  # Of a restart.
+    job: str = ""
 
 
 class LogEntry(_Record, frozen=True):
@@ -213,6 +239,8 @@ class Outcome(_Record, frozen=True):
     holds: bool = False  # This host's RAM may have a step that the store lacks.
     evacuated: bool = False  # Hosts that stay have all of that too.
     cause: Cause | None = None
+    on_trial: bool = False  # A batch that has failed before was being tried again.
+    diverged: bool = False
 
 
 class HostReport(_Record, frozen=True, tag="Report"):

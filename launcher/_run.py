@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 from muster.launcher._agreement import (
     ENDING,
+    Herald,
+    Hook,
     Keys,
     Launcher,
     MemoryFiles,
@@ -32,6 +34,7 @@ from muster.launcher._cache import CompilationCache
 from muster.launcher._check import Check, Probe
 from muster.launcher._keeper import Printer, ProcessKeeper, Program
 from muster.launcher._records import Settings
+from muster.launcher._status import JobStatus, StatusReader, status_of
 from muster.runtime._internal import SECRET, Clock, cache_variables
 
 
@@ -53,11 +56,14 @@ class Hooks(NamedTuple):
     # True, the job has gone on without this host, and so has no need of anything in it.
     release: Callable[[dict[str, Any], bool], None]
     check: Probe | None = None
+    on_event: Hook | None = None
+    metrics: tuple[str, int] | None = None  # Where to serve them.
 
 
-def run_alone(settings: Settings, program: Program, hooks: Hooks) -> int:
-    """Runs the whole job on this machine, and returns its exit status."""
-    return asyncio.run(_run(settings, program, MemoryFiles(), None, hooks))
+def run_alone(settings: Settings, program: Program, hooks: Hooks) -> tuple[int, JobStatus]:
+    """Runs the whole job on this machine. Returns its exit status, and how it went."""
+    status = asyncio.run(_run(settings, program, files := MemoryFiles(), None, hooks))
+    return status, asyncio.run(status_of(files))
 
 
 def run_on_cluster(
@@ -106,13 +112,33 @@ async def _run(
         )
         stack.push_async_callback(asyncio.to_thread, keeper.close)
         check = stack.enter_context(contextlib.closing(Check(hooks.check, printer.say, changed)))
-        parts = log, keeper, check, network.send, printer.say, Clock()
+        if hooks.metrics:
+            stack.enter_context(_serve_metrics(hooks.metrics, files, keeper))
+        herald = Herald(log, settings, hooks.on_event, printer.say)
+        parts = log, keeper, check, herald, network.send, printer.say, Clock()
         launcher = Launcher(settings, me, entry, *parts)
         stack.callback(asyncio.create_task(network.serve(launcher.receive)).cancel)
-        if (status := await launcher.run()) == 0:
+        status = await launcher.run()
+        keeper.stop()
+        await herald.finish(launcher.end)
+        if status == 0:
             for run in keeper.runs.values():
                 hooks.release(run, not launcher.has_seat)
         return status
+
+
+def _serve_metrics(
+    address: tuple[str, int], files: RendezvousFiles, keeper: ProcessKeeper
+) -> contextlib.AbstractContextManager[None]:
+    from muster.launcher import _metrics
+
+    reader, loop = StatusReader(files), asyncio.get_running_loop()
+
+    def read() -> tuple[JobStatus, int]:
+        job = asyncio.run_coroutine_threadsafe(reader.read(), loop).result(60)
+        return job, keeper.marks().gauges.ram
+
+    return _metrics.serving(address, read)
 
 
 def _open_cache(

@@ -5,10 +5,22 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
+
+from muster.launcher import _events
 from muster.launcher._agreement import RendezvousFiles, RendezvousLog, StoredFiles
-from muster.launcher._records import FORMAT, PREEMPTED, Beacon, Cause, Details, LogEntry, Marks
+from muster.launcher._records import (
+    FORMAT,
+    PREEMPTED,
+    Beacon,
+    Cause,
+    Details,
+    Event,
+    LogEntry,
+    Marks,
+)
 
 _STALE = 15.0  # Seconds without a beacon after which a job is shown as silent.
 _PARTS = ("noticing", "starting", "compiling", "restoring", "repeating")
@@ -44,6 +56,13 @@ class JobStatus:
     useful_share: float | None
     restarts: list[Restart]
     steps: list[tuple[float, int]]  # A few known points of the step over time.
+    progressed: float | None  # When it last made a step beyond all earlier ones, on `time.time`.
+    local_step: tuple[int, float] | None  # The newest in each tier, and when it was saved.
+    persistent_step: tuple[int, float] | None
+    saving_seconds: float  # For which saves have held the training up.
+    skipped_batches: int
+    stragglers: list[dict[str, Any]]  # The event of each process that is one now.
+    events: list[dict[str, Any]]
 
 
 def read_status(directory: str) -> JobStatus:
@@ -51,13 +70,30 @@ def read_status(directory: str) -> JobStatus:
 
 
 async def status_of(files: RendezvousFiles) -> JobStatus:
-    log = RendezvousLog(files, None)
-    entries = await read_entries(log)
-    return summarise(entries, await log.beacons(entries[-1][0].index), time.time())
+    return await StatusReader(files).read()
+
+
+class StatusReader:
+    """It reads each entry and event only once, since they never change."""
+
+    def __init__(self, files: RendezvousFiles) -> None:
+        self._log = RendezvousLog(files, None)
+        self._entries: list[tuple[LogEntry, Details]] = []
+        self._events: dict[str, Event | None] = {}
+
+    async def read(self) -> JobStatus:
+        log, known = self._log, self._events
+        self._entries = entries = await read_entries(log, known=self._entries)
+        names, last = await log.event_names(entries[0][0].index), entries[-1][0]
+        new = [name for name in names if name not in known]
+        known = known | dict(zip(new, await asyncio.gather(*map(log.event, new)), strict=True))
+        self._events = {name: known[name] for name in names}
+        events = [event for event in self._events.values() if event and event.job == last.job]
+        return summarise(entries, await log.beacons(last.index), time.time(), events)
 
 
 async def read_entries(
-    log: RendezvousLog, most: int | None = None
+    log: RendezvousLog, most: int | None = None, known: Sequence[tuple[LogEntry, Details]] = ()
 ) -> list[tuple[LogEntry, Details]]:
     """The last ones of the latest job, in order."""
     entries = list[tuple[LogEntry, Details]]()
@@ -69,6 +105,8 @@ async def read_entries(
             )
         if entries and found.entry.job != entries[0][0].job:  # The directory was once emptied.
             break
+        if known and found.entry == known[-1][0]:
+            return [*known, *entries]
         entries.insert(0, (found.entry, await log.details(index)))
         if found.entry.kind == "open":
             break
@@ -86,7 +124,10 @@ class _LoggedAttempt(NamedTuple):
 
 
 def summarise(
-    entries: Sequence[tuple[LogEntry, Details]], beacons: list[Beacon], now: float
+    entries: Sequence[tuple[LogEntry, Details]],
+    beacons: list[Beacon],
+    now: float,
+    announced: Sequence[Event] = (),
 ) -> JobStatus:
     last, details = entries[-1]
     beacon = beacons[-1] if beacons and last.kind != "end" else None
@@ -109,6 +150,8 @@ def summarise(
     stepped = attempts[0].marks.stepped if attempts else None
     first_start = max(0, min(stepped or faults[1], faults[1]) - start)
     wasted = first_start + sum(sum(restart.seconds_lost.values()) for restart in restarts)
+    gauges = [attempt.marks.gauges for attempt in attempts]
+    wasted += sum(own.healing for own in gauges)
     state, message = _state(last, beacon, now - end)
     if (
         state in ("waiting", "restarting", "failed", "preempted")
@@ -121,6 +164,9 @@ def summarise(
         steps and end > start,
         (details.sequel.seats if details.sequel else details.members),
     )
+    logged = filter(None, itertools.starmap(_events.event_of, entries))
+    events = sorted([*logged, *announced], key=lambda event: event.time)
+    onward = (a.marks for a in attempts if (a.marks.step or 0) > (a.entry.reached or -1))
     return JobStatus(
         state=state,
         message=message,
@@ -135,7 +181,26 @@ def summarise(
         useful_share=round(max(0, 1 - wasted / (end - start)), 4) if measured else None,
         restarts=restarts,
         steps=steps,
+        progressed=max((marks.progressed for marks in onward if marks.progressed), default=None),
+        local_step=next((own.local for own in reversed(gauges) if own.local), None),
+        persistent_step=next((own.stored for own in reversed(gauges) if own.stored), None),
+        saving_seconds=round(sum(own.saving for own in gauges), 3),
+        skipped_batches=next((own.skipped for own in reversed(gauges) if own.local), 0),
+        stragglers=msgspec.to_builtins(_stragglers(events)),
+        events=msgspec.to_builtins(events),
     )
+
+
+def _stragglers(events: Sequence[Event]) -> list[Event]:
+    slow: dict[int | None, Event] = {}
+    for event in events:
+        if event.event == "straggler":
+            slow[event.process] = event
+        elif event.event == "caught_up":
+            slow.pop(event.process, None)
+        elif event.event in ("restarted", "drained"):
+            slow.clear()
+    return list(slow.values())
 
 
 def _restart(

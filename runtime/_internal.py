@@ -3,6 +3,7 @@
 from muster.runtime._checks import check_integer, check_seconds
 from muster.runtime._compilation import cache_variables
 from muster.runtime._devices import slice_of
+from muster.runtime._events import announce
 from muster.runtime._identity import SECRET, enrol, identity_from, secret
 from muster.runtime._ids import look_up_ids, process_index, publish_id
 from muster.runtime._jax import (

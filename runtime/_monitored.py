@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ import jax
 from muster.runtime import _identity, _jax, _lifecycle, _monitor, _rendezvous, _tls
 from muster.runtime._lifecycle import is_interactive
 from muster.runtime._link import launcher
+from muster.runtime._sampler import Sampler
 from muster.runtime._text import describe_error
 
 _KEY = "muster/monitor"
@@ -86,10 +87,18 @@ class _Link:
     def _listen(self) -> None:
         news = select.poll()
         news.register(self._socket, select.POLLIN)
+        sampler, unread = Sampler(progress_page), b""
         while True:
             progress_page.awake = time.monotonic()
-            if news.poll(_POLL * 1000) and not self._socket.recv(4096):
-                return
+            if news.poll(sampler.pause() * 1000):
+                if not (data := self._socket.recv(4096)):
+                    return
+                *lines, unread = (unread + data).split(b"\n")
+                for message in map(json.loads, lines):
+                    if message.pop("kind") == "event":
+                        record_event(message)
+            elif self._joined and (batch := sampler.sample(self._joined.size)):
+                self._send("samples", value=batch)
             if progress_page.exit_status:
                 _lifecycle.exit_now(progress_page.exit_status)
             # A job that lacks a process cannot agree on a step to stop at.
@@ -177,6 +186,13 @@ class _Link:
                 self._send("finish")
 
 
+def record_event(fields: Mapping[str, Any]) -> None:
+    """Gives an event to the listeners of `jax.monitoring`, whose errors must not end the job."""
+    details = {name: value for name, value in fields.items() if name != "event"}
+    with contextlib.suppress(Exception):
+        jax.monitoring.record_event(f"/muster/events/{fields['event']}", **details)
+
+
 def _main_frames() -> Iterator[types.FrameType]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame:
@@ -199,7 +215,7 @@ def start_monitor() -> None:
 
 
 def start_monitor_for_launcher() -> None:
-    if _launcher and _launcher.has_timeouts:
+    if _launcher and _launcher.is_watched:
         start_monitor()
 
 

@@ -60,10 +60,9 @@ def test_a_stack_is_killed_wiped_and_resumed_bit_for_bit(tmp_path, stack):
 
 def test_quickstart_alone_and_then_under_the_launcher(tmp_path):
     arguments = [EXAMPLES / "quickstart.py", tmp_path / "local", tmp_path / "store"]
-    assert command(sys.executable, *arguments).stdout == "Trained from step 0 to step 99.\n"
+    assert command(sys.executable, *arguments).stdout == "Finished: True, at step 99.\n"
     assert (
-        "[1] Trained from step 100 to step 99."
-        in command(*MUSTER, "run", "-n", "2", *arguments).stdout
+        "[1] Finished: True, at step 99." in command(*MUSTER, "run", "-n", "2", *arguments).stdout
     )
 
 

@@ -17,6 +17,7 @@ EXPORTS = {
     "LocalCheckpointOptions PersistentCheckpointOptions Restored SaveStats follow load",
     "testing": "Delay Kill Killed ProcessFailure damage_file isolated_barriers multiprocess "
     "reuse_processes run wipe_host",
+    "training": "Diverged Loop",
     "launcher": "",
     "cli": "",
 }

@@ -16,7 +16,7 @@ from muster.cli import _main
 
 TOOLS = pathlib.Path(__file__).parent
 PAGE = TOOLS.parent / "docs" / "reference.md"
-PACKAGES = ("checkpointing", "barrier", "testing", "runtime")
+PACKAGES = ("training", "checkpointing", "barrier", "testing", "runtime")
 INTRODUCTION = """\
 <!-- `make reference` writes this page from docstrings, help texts and tools/variables.md. -->
 # Reference

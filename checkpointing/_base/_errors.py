@@ -20,6 +20,8 @@ class BadNumbers(CheckpointError):
 class Drift(Permanent):
     """Replicas that should be equal are not."""
 
+    processes: tuple[int, ...] = ()  # Those that differ from a majority.
+
 
 class Unreachable(CheckpointError):
     """A peer or store did not answer, so its data may well be fine."""

@@ -25,8 +25,10 @@ from muster.checkpointing._history._retention import (
 )
 from muster.checkpointing._history._step_view import StepView
 from muster.checkpointing._history._timeline import (
+    FALLBACK_STEPS,
     FOREIGN,
     LARGEST_STEP,
+    Fallback,
     SaveInfo,
     Timeline,
     new_id,

@@ -12,7 +12,7 @@ from dataclasses import replace
 from muster.checkpointing._base import CheckpointManagerOptions
 from muster.checkpointing._history._catalog import Catalog, Entry, UploadMark
 from muster.checkpointing._history._retention import cut_short
-from muster.checkpointing._history._timeline import SaveInfo, Timeline
+from muster.checkpointing._history._timeline import FALLBACK_STEPS, Fallback, SaveInfo, Timeline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,7 @@ class History:
     # After the restore of an earlier step: the run's later steps, and the history that goes on from
     # the newest. The next save decides between the two.
     ahead: "tuple[list[int], History] | None" = None
+    fallbacks: tuple[Entry, ...] = ()  # Local saves that outlast their place among the `kept`.
 
     @classmethod
     def resumed(
@@ -53,6 +54,7 @@ class History:
         by_step = {entry.save.step: entry for entry in earlier}  # Of two saves, the later counts.
         kept = [e for e in by_step.values() if e.whole_locally][-options.local.max_to_keep :]
         owed = cut_short(earlier, options.persistent)
+        fallbacks = _fallbacks([e for e in by_step.values() if e.whole_locally], base or 0)
         current = catalog.timeline or Timeline.first()
         if timeline:
             current = current.branch(timeline, base, [entry.save for entry in catalog.known])
@@ -66,9 +68,10 @@ class History:
             owed=tuple(owed),
             uploading=(),
             due=False,
-            spared=_ids([*kept, *owed, *later]),
+            spared=_ids([*kept, *owed, *fallbacks, *later]),
             stranded=base is None and catalog.has_traces,
             damaged=_ids([entry for entry in catalog.live if entry.damaged]),
+            fallbacks=fallbacks,
         )
 
     def before(self, step: int, force: bool) -> "History":
@@ -95,8 +98,17 @@ class History:
         owed = tuple(e for e in self.owed if e.save.step != step)
         persistent = {number: save for number, save in self.persistent.items() if number != step}
         history = replace(self, recorded=True, kept=kept, newest=entry, base=entry, spared=None)
-        history = replace(history, persistent=persistent, owed=owed)
+        fallbacks = _fallbacks([*(e for e in self.fallbacks if e.save.step != step), entry], step)
+        history = replace(history, persistent=persistent, owed=owed, fallbacks=fallbacks)
         return history.owing(entry if mark == "keep" else None)
+
+    def fallback(self, has_room: bool, has_persistent: bool, is_due: bool) -> Fallback:
+        """Where the next save can be kept as one. It never waits for a store that is busy."""
+        if has_room:
+            return "local"
+        if not has_persistent or self.uploading or self.owed:
+            return None
+        return "stored" if is_due or self.due else "interim"
 
     def amended(self, save: SaveInfo, steps: Sequence[int]) -> "History":
         """A persistent save has got metrics, and retention has left `steps`.
@@ -161,12 +173,23 @@ class History:
     def overflow(self) -> list[Entry]:
         """The saves that wait for the store and have no room, since one slot is for uploads."""
         waiting = {entry.save.id: entry for entry in (*self.uploading, *self.owed)}
-        return [entry for name, entry in waiting.items() if name not in _ids(self.kept)][:-1]
+        placed = _ids([*self.kept, *self.fallbacks])
+        return [entry for name, entry in waiting.items() if name not in placed][:-1]
 
     @property
     def held(self) -> frozenset[str]:
         """The ids of the saves that need their slots."""
-        return _ids([*self.kept, *self.owed, *self.uploading])
+        return _ids([*self.kept, *self.owed, *self.uploading, *self.fallbacks])
+
+    @property
+    def passing(self) -> int:
+        """How many of those count against `max_to_keep` and the slot for uploads."""
+        return len(self.held - _ids(self.fallbacks) | _ids(self.kept))
+
+
+def _fallbacks(entries: Sequence[Entry], step: int) -> tuple[Entry, ...]:
+    local = (entry for entry in entries if entry.save.fallback == "local")
+    return tuple(entry for entry in local if step - entry.save.step < 2 * FALLBACK_STEPS)
 
 
 def _ids(entries: Sequence[Entry]) -> frozenset[str]:

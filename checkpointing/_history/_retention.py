@@ -66,13 +66,17 @@ def retained(saves: Sequence[SaveInfo], options: PersistentCheckpointOptions) ->
     """The steps that retention keeps, of saves in order. It raises what the user's policy raises.
 
     The newest step stays under any policy, since the run would otherwise lose its progress. So do
-    the steps that Orbax wrote, which it may have kept by rules that these options do not know.
+    the steps that Orbax wrote, which it may have kept by rules that these options do not know, and
+    the last two fallbacks.
     """
     steps, period = [save.step for save in saves], options.keep_period
+    asked = [save for save in saves if save.fallback != "interim"]
     if options.preservation_policy is not None:
-        kept = {*_kept_by(_rules(options.preservation_policy), saves), *steps[-1:]}
+        kept = _kept_by(_rules(options.preservation_policy), asked)
     else:
-        kept = set(steps[-(options.max_to_keep or len(steps)) :])
+        kept = {save.step for save in asked[-(options.max_to_keep or len(asked)) :]}
+    fallbacks = [save.step for save in saves if save.fallback in ("stored", "interim")]
+    kept |= {*steps[-1:], *fallbacks[-2:]}
     if not options.delete_orbax_steps:
         kept |= {save.step for save in saves if save.timeline == FOREIGN}
     return [step for step in steps if step in kept or (period and step % period == 0)]

@@ -49,7 +49,8 @@ class StepView:
         return steps[-self.options.local.max_to_keep :]
 
     def steps(self) -> list[int]:
-        return sorted({*self.local_steps(), *self.persistent})
+        fallbacks = (entry.save.step for entry in self.history.fallbacks)
+        return sorted({*self.local_steps(), *self.persistent, *fallbacks})
 
     def latest(self) -> int | None:
         return max(self.local_steps()[-1:] + self.persistent[-1:], default=None)
@@ -67,6 +68,9 @@ class StepView:
         if self.wanted:
             return True
         if self.has_persistent and options.should_save_fn:
-            earlier = self.persistent[-1:] + ([] if self.last_due is None else [self.last_due])
+            saves = self.history.stored_after(self.history.uploading)
+            interim = {save.step for save in saves if save.fallback == "interim"}
+            earlier = [n for n in (*self.persistent, self.last_due) if n is not None]
+            earlier = [n for n in earlier if n not in interim]
             return bool(options.should_save_fn(step, max(earlier, default=None)))
         return self.has_persistent and step % options.save_interval_steps == 0

@@ -2,13 +2,18 @@
 
 import secrets
 from collections.abc import Iterable
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
 FOREIGN = ""  # The timeline of a step that Orbax wrote.
 LARGEST_STEP = 2**63 - 1
 _MOST_DELETED = 256
+
+# Where a save is kept for `training.Loop` to go back to. An "interim" one is in the store for that
+# reason alone.
+Fallback = Literal["local", "stored", "interim", None]
+FALLBACK_STEPS = 100  # From one such save to the next. The last two are kept.
 
 
 def new_id() -> str:
@@ -29,6 +34,7 @@ class SaveInfo(msgspec.Struct, frozen=True):
     revision: int = 0  # How many saves of its step it has replaced.
     stand_in: bool = False  # It is uploaded in place of a due step that was skipped.
     program: tuple[str, ...] = ()  # Digests of what made it: the script, and its whole command.
+    fallback: Fallback = None
 
     @property
     def bundles(self) -> range:

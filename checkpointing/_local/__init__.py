@@ -19,6 +19,7 @@ from muster.checkpointing._local._directory import (
     runs_in,
     split_run_path,
 )
+from muster.checkpointing._local._loop_files import LoopFiles
 from muster.checkpointing._local._manifest import Kind, Manifest
 from muster.checkpointing._local._preallocator import Preallocator
 from muster.checkpointing._local._slot import Slot

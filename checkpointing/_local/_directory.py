@@ -20,6 +20,7 @@ LIVE = "muster-live"
 TIMELINE = "timeline.json"
 FINISHED = "finished"  # Marks a run that needs nothing in this directory any more.
 SLOT_FILE = re.compile(r"slot-(\d+)-(\d+)\.(own|copies|json|pending|free)")
+LOOP_FILE = re.compile(r"loop-(\d+)\.(mark|journal|new)")
 
 _RUN = re.compile(r"muster-run-([0-9a-f]{16})")
 _DYING = 1.0  # Seconds for the processes of a job that was just killed to let go.
@@ -56,7 +57,9 @@ def _own_files(folder: pathlib.Path) -> list[pathlib.Path]:
     return [
         path
         for path in folder.iterdir()
-        if SLOT_FILE.fullmatch(path.name) or path.name in (TIMELINE, f"{TIMELINE}.new", FINISHED)
+        if SLOT_FILE.fullmatch(path.name)
+        or LOOP_FILE.fullmatch(path.name)
+        or path.name in (TIMELINE, f"{TIMELINE}.new", FINISHED)
     ]
 
 

@@ -45,6 +45,7 @@ class Ballot(msgspec.Struct, omit_defaults=True, kw_only=True):
     uploading: bool = False  # Its part of the last upload has not ended yet.
     distrust: bool = False  # It has met damage since the last save.
     interval: int | None = None  # What it proposes for `max_overhead`.
+    is_cramped: bool = False  # Its disk has no room to keep the save as a fallback.
 
 
 class AgreedSave(NamedTuple):
@@ -170,6 +171,7 @@ class Agreement:
             private=bool(plan.private_positions) or staged.process_state is not None,
             flaws=_checks.report_flaws(staged.own.piece_map),
             news=news,
+            is_cramped=order.is_fallback and not self._disk.has_room_for_fallbacks(plan),
             distrust=own.distrust or staged.own.found_damage,
         )
         if not self._votes.saves.leads:

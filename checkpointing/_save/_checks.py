@@ -24,7 +24,7 @@ _ON_DRIFT = "Look for a seed or data that depends on the process, or for a fault
 _MOST_NAMED = 4
 
 _Shard = tuple[int, int, Box]  # A bundle, a leaf, and a box of it.
-_Witness = tuple[str, str]  # Who has a replica, and its checksum.
+_Witness = tuple[int, str, str]  # Who has a replica, by index and in words, and its checksum.
 
 
 def refuse_any_nan(snapshot: Snapshot, piece_map: PieceMap) -> None:
@@ -221,7 +221,7 @@ class ReplicaCheck:
             written = plan.structure.shards[plan.positions[leaf]][box][0]
             found[written] = self._checksums(index, bundle)[shard]
         return [
-            (f"local device {number} of " * (len(found) > 1) + self._name(index), checksum)
+            (index, f"local device {number} of " * (len(found) > 1) + self._name(index), checksum)
             for number, checksum in sorted(found.items())
             if checksum
         ]
@@ -238,18 +238,25 @@ def explaining(check: ReplicaCheck | None, group: Group, problem: str) -> Iterat
             raise
         shard, leaf = suspects[0][1]
         testify = functools.partial(check.witnesses, shard) if check else list
-        odd = group.reduce("witnesses", problem, testify, list[_Witness], _odd_ones, str)
+        odd, processes = group.reduce(
+            "witnesses", problem, testify, list[_Witness], _odd_ones, tuple[str, tuple[int, ...]]
+        )
         text = (
             f"{problem}: the replicas of {leaf} differ, although the sharding says that they are "
             f"equal. Most agree, and the odd one out is {odd}. {_ON_DRIFT}"
         )
-        raise Drift(text if odd else str(error)) from None
+        drift = Drift(text if odd else str(error))
+        drift.processes = processes
+        raise drift from None
 
 
-def _odd_ones(reports: list[list[_Witness]]) -> str:
-    """Those that differ from a majority. Empty if there is none."""
+def _odd_ones(reports: list[list[_Witness]]) -> tuple[str, tuple[int, ...]]:
+    """Those that differ from a majority, in words and by index. Empty if there is none."""
     witnesses = [witness for report in reports for witness in report]
-    ((usual, count),) = collections.Counter(checksum for _, checksum in witnesses).most_common(1)
-    odd = [who for who, checksum in witnesses if checksum != usual]
+    ((usual, count),) = collections.Counter(checksum for *_, checksum in witnesses).most_common(1)
+    odd = [(process, who) for process, who, checksum in witnesses if checksum != usual]
+    if count <= len(odd):
+        return "", ()
     more = [f"{len(odd) - _MOST_NAMED} more"] if len(odd) > _MOST_NAMED else []
-    return " and ".join(odd[:_MOST_NAMED] + more) if count > len(odd) else ""
+    named = dict.fromkeys(process for process, _ in odd[:_MOST_NAMED])
+    return " and ".join([who for _, who in odd[:_MOST_NAMED]] + more), tuple(named)

@@ -18,7 +18,7 @@ from muster.checkpointing._base import (
 from muster.checkpointing._history import Entry, Ledger, UploadMark
 from muster.checkpointing._local import Kind, Slot, SlotWriter
 from muster.checkpointing._peers import Votes, failure
-from muster.checkpointing._save import _redundancy
+from muster.checkpointing._save import _gauges, _redundancy
 from muster.checkpointing._save._agreement import AgreedSave, Agreement, Ballot, Refused, problem
 from muster.checkpointing._save._checks import FlawCheck, ReplicaCheck, explaining
 from muster.checkpointing._save._pacing import Pacer
@@ -63,7 +63,7 @@ class Committer:
         committed = None
         try:
             started = time.thread_time()
-            staged, stall = _await_devices(order.stats, staged)
+            staged, stall = _await_devices(order, staged)
             if not (agreed := self._agree(order, staged)):
                 return False
             mark = self._admit(order, agreed)
@@ -71,10 +71,12 @@ class Committer:
             self._follow_up(order.stats, committed, mark)
             self._pacer.background = time.thread_time() - started + stall
         except BaseException as error:
-            self._report(order.stats.step, error, bool(committed))
+            is_bad = isinstance(error, BadNumbers | Drift)
+            is_handled = is_bad and bool(order.supervision)
+            self._report(order.stats.step, error, bool(committed), is_handled)
             if not committed:
                 self._undo(slot, error)
-            if isinstance(error, BadNumbers | Drift):
+            if is_bad and not is_handled:
                 self._secure_last_good_step()
         return bool(committed)
 
@@ -111,10 +113,15 @@ class Committer:
     def _admit(self, order: SaveOrder, agreed: AgreedSave) -> UploadMark:
         """Checks the numbers, and settles whether the save is to be uploaded."""
         (staged, manifest, ballots), step = agreed, order.stats.step
-        base = self._ledger.history.before(step, order.force).base
-        flaws = [ballot.flaws for ballot in ballots]
-        self.flaws.check(manifest.save.id, staged.template.plan, flaws, base, problem(step))
-        mark = self._ledger.agree(step, order.force, marks := {b.upload for b in ballots})
+        history, plan = self._ledger.history.before(step, order.force), staged.template.plan
+        flaws, marks = [ballot.flaws for ballot in ballots], {ballot.upload for ballot in ballots}
+        self.flaws.check(manifest.save.id, plan, flaws, history.base, problem(step))
+        if order.is_fallback:
+            has_room = not any(ballot.is_cramped for ballot in ballots)
+            fallback = history.fallback(has_room, bool(self._tiers.persistent), any(marks))
+            manifest.save = replace(manifest.save, fallback=fallback)
+            marks |= {"keep"} if fallback == "interim" else set()
+        mark = self._ledger.agree(step, order.force, marks)
         if mark and not any(marks):
             manifest.save = replace(manifest.save, stand_in=True)
         return mark
@@ -174,14 +181,15 @@ class Committer:
             self._slots.prune(ledger.history, piece_maps)
             self._scrubber.scrub(committed.entry, committed.writers)
         uploads.start()
+        _gauges.show_local(committed.entry.save, self._tiers.local)
         self._slots.prepare(ledger.history, piece_maps, uploads.wait(0))
 
-    def _report(self, step: int, error: BaseException, is_committed: bool) -> None:
+    def _report(self, step: int, error: BaseException, is_committed: bool, quiet: bool) -> None:
         if not isinstance(error, Refused):
             after = f"Step {step} is committed, but what follows a commit has failed"
             self.error = failure(after if is_committed else problem(step), error)
             self.last_error = self.standing_error = self.error
-            if not self._votes.saves.abandoned:
+            if not (quiet or self._votes.saves.abandoned):
                 logging.error("%s", self.error)
             self._votes.stop_unless_shared(error)
         self._stager.distrust()  # Damage to a shared piece may be the cause.
@@ -209,15 +217,19 @@ class Committer:
 
 
 def _await_devices(
-    stats: SaveStats, staged: StagedSave | BaseException
+    order: SaveOrder, staged: StagedSave | BaseException
 ) -> tuple[StagedSave | BaseException, float]:
     """Also returns the seconds from the end of the step until the devices had been read."""
+    stall = 0.0
     try:
         if isinstance(staged, StagedSave):
-            if "device" in stats.seconds:  # The caller has waited for the step.
-                return staged, staged.snapshot.await_transfers()
-            with _base.phase(stats, "device"):
-                staged.snapshot.await_transfers()
+            if "device" in order.stats.seconds:  # The caller has waited for the step.
+                stall = staged.snapshot.await_transfers()
+            else:
+                with _base.phase(order.stats, "device"):
+                    staged.snapshot.await_transfers()
+            if order.supervision:
+                order.supervision.review()
     except Exception as error:
         return error, 0
-    return staged, 0
+    return staged, stall

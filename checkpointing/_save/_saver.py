@@ -25,7 +25,7 @@ from muster.checkpointing._base import (
 from muster.checkpointing._history import Catalog, History, Ledger, StepView, UploadMark
 from muster.checkpointing._local import Preallocator
 from muster.checkpointing._peers import Votes, failure
-from muster.checkpointing._save import _revisions
+from muster.checkpointing._save import _gauges, _revisions
 from muster.checkpointing._save._agreement import problem
 from muster.checkpointing._save._commit import Committer
 from muster.checkpointing._save._pacing import Pacer
@@ -87,6 +87,8 @@ class Saver:
         # When a step was last due for the store. A job that keeps restarting must not start anew.
         times = [save.time for save in self.ledger.history.persistent.values() if save.time]
         self.last_upload = time.monotonic() - max(0, time.time() - max(times, default=math.inf))
+        if stored := list(ledger.history.persistent.values()):
+            _gauges.show_stored(stored[-1])
 
     def resume(self, catalog: Catalog, base: int) -> None:
         """Goes on from step `base`. Nothing is abandoned until the next save."""
@@ -205,7 +207,7 @@ class Saver:
             upload = upload or view.upload_due(step)
             if saved := bool(force or last or upload or view.local_due(step)):
                 self._save(step, everywhere, upload, passed)
-        if self._may_warn_unranked and passed.metrics is not None and not upload:
+        if self._may_warn_unranked and passed.metrics and not (upload or passed.supervision):
             self._warn_unranked(step)
         if (saved or step == latest) and not view.options.enable_async_checkpointing:
             self.settle_and_raise(uploads=True)
@@ -237,6 +239,7 @@ class Saver:
         milestone = upload and (force or self.view.wanted == "keep")
         mark: UploadMark = "keep" if milestone else "due" if upload else None
         order = SaveOrder(stats, force, mark, not self.uploads.wait(0), unless_same)
+        order = order._replace(supervision=passed.supervision)
         # If a due step was skipped, this one is uploaded in its place, and so is checked in full.
         stands_in = not order.beside_upload and self.uploads.outcome(0)[0].due
         staged: StagedSave | BaseException

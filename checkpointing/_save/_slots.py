@@ -49,22 +49,33 @@ class Disk:
         room = min(shutil.disk_usage(self.lease.directory).free, psutil.virtual_memory().available)
         return bool(_AMPLE * size * len(self.topology.disk_sharers) <= room)
 
-    def _shortage(self, plan: Plan) -> str | None:
+    def has_room_for_fallbacks(self, plan: Plan) -> bool:
+        slots = _layout.slot_count(self.options.max_to_keep, self.has_persistent) + 2
+        return slots * self._slot_size(plan) <= self._room()
+
+    def _room(self) -> int:
         """It takes the other directories on the same disk to hold as much as this one does."""
         directory, topology = self.lease.directory, self.topology
         hosts = {topology.locations[process].host for process in topology.disk_sharers}
-        try:
+        held = 0
+        with contextlib.suppress(FileNotFoundError):
             held = len(hosts) * _local.run_size(directory, self.run)
-            room = shutil.disk_usage(directory).free + held
+        return shutil.disk_usage(directory).free + held
+
+    def _slot_size(self, plan: Plan) -> int:
+        """Over all the processes on this disk."""
+        topology, private = self.topology, _layout.bundle_size(plan.pieces[plan.private_bundle])
+        slot = _layout.slot_bytes(plan.layout, plan.routes, set(topology.disk_sharers), private)
+        return slot + (slot // (len(topology.parity_hosts) - 1) if topology.parity_hosts else 0)
+
+    def _shortage(self, plan: Plan) -> str | None:
+        try:
+            room = self._room()
         except OSError:
             return None
-        private = _layout.bundle_size(plan.pieces[plan.private_bundle])
-        slot = _layout.slot_bytes(plan.layout, plan.routes, set(topology.disk_sharers), private)
-        if topology.parity_hosts:
-            slot += slot // (len(topology.parity_hosts) - 1)
-        copies = len(plan.holders[plan.private_bundle])
+        slot, copies = self._slot_size(plan), len(plan.holders[plan.private_bundle])
         text = _layout.shortage(slot, room, copies, self.options, self.has_persistent)
-        return text and f"The local tier at {printable(directory)} {text}."
+        return text and f"The local tier at {printable(self.lease.directory)} {text}."
 
 
 class SlotBudget:
@@ -85,18 +96,18 @@ class SlotBudget:
         last, before, *_ = [*self._needed_at[::-1], -2 * PATIENCE, -4 * PATIENCE]
         recurs = max(last - before, self._saves - last) <= PATIENCE
         return _layout.slot_count(
-            self._keep, is_upload_slow or recurs or len(history.held) > self._keep
+            self._keep, is_upload_slow or recurs or history.passing > self._keep
         )
 
     def prune(self, history: History, piece_maps: Mapping[Kind, PieceMap]) -> None:
         self._local.mend()
         self._disk.lease.mend()
         self._saves += 1
-        has_upload_slot = len(history.held) > self._keep
+        has_upload_slot = history.passing > self._keep
         if has_upload_slot and not self._had_upload_slot:
             self._needed_at = [*self._needed_at[-1:], self._saves]
         self._had_upload_slot = has_upload_slot
-        self._local.prune(history.held, self._slots(history, False) - len(history.held))
+        self._local.prune(history.held, self._slots(history, False) - history.passing)
         self._preallocator.trim({kind: s.homes.spans(s.heat > 0) for kind, s in piece_maps.items()})
 
     def prepare(
@@ -105,7 +116,7 @@ class SlotBudget:
         """Readies the next save's slot, and one more if the next commit is to free none."""
         oldest = history.kept[0]
         is_slow = not has_upload_ended and oldest in history.uploading and len(history.kept) > 1
-        count = min(1 + is_slow, self._slots(history, is_slow) - len(history.held))
+        count = min(1 + is_slow, self._slots(history, is_slow) - history.passing)
         wanted = {
             k: (s.homes.size, s.homes.spans(s.heat == PATIENCE)) for k, s in piece_maps.items()
         }

@@ -15,6 +15,7 @@ from muster.checkpointing._local import Kind, LocalTier, Slot, SlotWriter
 from muster.checkpointing._peers import Topology
 from muster.checkpointing._pytree import Plan, Rotation, Sample, Sampling, Snapshot, Structure
 from muster.checkpointing._save._pacing import Pacer
+from muster.runtime._internal import progress_page
 
 
 class Template:
@@ -42,6 +43,14 @@ class Template:
         return same and structure.stage(part.path for part in self.stage.parts) == self.stage
 
 
+class Supervision(NamedTuple):
+    """What `training.Loop` adds to a save."""
+
+    review: Callable[[], None]  # Called in the background. It raises `BadNumbers` to veto the save.
+    is_fallback: bool
+    is_thorough: bool  # Whether all the replicas are to be compared.
+
+
 class Passed(NamedTuple):
     """What the caller passes to `save`."""
 
@@ -49,6 +58,7 @@ class Passed(NamedTuple):
     process_state: Any
     metadata: Any
     metrics: Any
+    supervision: Supervision | None = None
 
 
 class SaveOrder(NamedTuple):
@@ -60,6 +70,11 @@ class SaveOrder(NamedTuple):
     beside_upload: bool  # This process's part of an upload was running at the snapshot.
     unless_same: bool = False  # Its step is kept already, and it is needless if nothing is new.
     refused: bool = False  # The snapshot has failed, and the caller raises that at once.
+    supervision: Supervision | None = None
+
+    @property
+    def is_fallback(self) -> bool:
+        return bool(self.supervision and self.supervision.is_fallback)
 
 
 class StagedSave(NamedTuple):
@@ -159,7 +174,8 @@ class Stager:
     def stage(
         self, stats: SaveStats, history: History, passed: Passed, may_upload: bool
     ) -> StagedSave:
-        state, process_state, metadata, metrics = passed
+        state, process_state, metadata, metrics, supervision = passed
+        may_upload |= bool(supervision and supervision.is_thorough)
         metadata = _layout.encode_extra("custom_metadata", metadata, _layout.LARGEST_METADATA)
         metrics = _pytree.take_metrics(metrics, needed=self._topology.index == 0)
         private = _layout.encode_extra(
@@ -187,8 +203,9 @@ class Stager:
                 for path, value in zip(plan.structure.paths, leaves, strict=True):
                     _layout.check_alive(path, value)
                 raise
+        blocked = stats.seconds["wait"] + stats.seconds["snapshot"]
+        progress_page.saving += blocked
         if (pacer := self._pacer).budget:
-            blocked = stats.seconds["wait"] + stats.seconds["snapshot"]
             is_typical = warm and not own.allocated
             pacer.observe(stats.step, blocked, blocked + pacer.background if is_typical else None)
         return StagedSave(template, snapshot, slot, own, earlier, private, metadata, metrics)

@@ -14,8 +14,10 @@ from muster.checkpointing._base import CheckpointError, Permanent, SaveStats
 from muster.checkpointing._formats import StepWriter, Storage, UploadPlace
 from muster.checkpointing._history import Entry
 from muster.checkpointing._peers import Group, failure
+from muster.checkpointing._save import _gauges
 from muster.checkpointing._save._checks import ReplicaCheck, explaining
 from muster.checkpointing._save._tiers import Tiers
+from muster.runtime._internal import announce
 
 _PAUSES = (0.25, 1.0)  # Seconds before each further try. After those, a later save takes over.
 
@@ -47,16 +49,30 @@ class Upload:
                 self._check_replicas(entry)
                 self._retry(entry)
                 self.over.add(entry.save.id)
+                _gauges.show_stored(entry.save)
+                self._tell(entry, None)
             except BaseException as error:
                 self.error = failure(_problem(entry), error)
                 if isinstance(error, Permanent):
                     self._tiers.local.doubts += 1  # Another process may have found damage here.
                     self.over.add(entry.save.id)
                     self.hopeless[entry.save.id] = error
-                if self._group.index == 0 and not self._group.abandoned:
-                    logging.error("%s", self.error)
+                if not self._group.abandoned:
+                    self._tell(entry, self.error)
                 if not isinstance(error, CheckpointError | barrier.BarrierError):
                     raise
+
+    def _tell(self, entry: Entry, error: CheckpointError | None) -> None:
+        """An outage is one event, however many uploads it fails."""
+        step, was_failing = entry.save.step, self._tier.is_failing
+        self._tier.is_failing = bool(error)
+        if error and not was_failing:
+            announce("upload_failed", str(error), step=step)
+        elif error and self._group.index == 0:
+            logging.error("%s", error)
+        elif was_failing and not error:
+            message = f"Uploads work again: step {step} is in the store."
+            announce("upload_resumed", message, step=step)
 
     def _check_replicas(self, entry: Entry) -> None:
         check, group, problem = self._replicas, self._group, _problem(entry)

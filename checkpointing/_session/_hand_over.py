@@ -45,7 +45,7 @@ class HandOver:
     def evacuate(self, tiers: Tiers, saver: Saver, group: Group) -> None:
         """Collective. If it fails, the launchers put the step into the store."""
         history, leavers = saver.ledger.history, self.leavers or ()
-        needed = (history.newest, *history.owed, *history.uploading)
+        needed = (history.newest, *history.owed, *history.uploading, *history.fallbacks)
         try:
             with group.together("evacuation", "Cannot hand over", group.store_timeout):
                 for entry in {e.save.id: e for e in needed if e and e.whole_locally}.values():

@@ -29,7 +29,12 @@ class _Refusal(ValueError):
 
 
 def restore(
-    tiers: Tiers, votes: Votes, saver: Saver, target: Target, step: int | None
+    tiers: Tiers,
+    votes: Votes,
+    saver: Saver,
+    target: Target,
+    step: int | None,
+    at_most: int = _history.LARGEST_STEP,
 ) -> Restored | None:
     """Collective. The saver then goes on from the restored step."""
     try:
@@ -40,7 +45,7 @@ def restore(
         saver.settle(uploads=True)
         with _collector_paused():
             catalog = _survey.survey(tiers, votes.saves)
-            restored = _newest_whole(tiers, votes.saves, catalog, target, step)
+            restored = _newest_whole(tiers, votes.saves, catalog, target, step, at_most)
         saver.forget_bad_numbers()
         if restored:
             saver.resume(catalog, restored.step)
@@ -55,11 +60,13 @@ def restore(
 
 
 def _newest_whole(
-    tiers: Tiers, group: Group, catalog: Catalog, target: Target, step: int | None
+    tiers: Tiers, group: Group, catalog: Catalog, target: Target, step: int | None, at_most: int
 ) -> Restored | None:
     """Tries the saves from newest to oldest, and marks those that turn out to be damaged."""
     reasons = []
-    for entry in [entry for entry in reversed(catalog.live) if step in (None, entry.save.step)]:
+    for entry in reversed(catalog.live):
+        if step not in (None, entry.save.step) or entry.save.step > at_most:
+            continue
         try:
             return _read(tiers, group, entry, target)
         except Damage as error:

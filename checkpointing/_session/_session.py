@@ -53,6 +53,7 @@ class Session:
         self._schedule, self._triggers = StepSchedule(tiers.peers, votes.saves.timeout), None
         self.watch = PreemptionWatch()
         self._run: RamRun | None = None
+        self.on_clean_end: Callable[[], None] = lambda: None
         if tiers.persistent:
             self._run = RamRun.of(tiers.local.path, tiers.persistent.store.root, saver.view.options)
             self._run.report()
@@ -210,6 +211,8 @@ class Session:
     ) -> Callable[[], BaseException | None]:
         """Does the caller's part, and returns that of the `saving` thread."""
         began, ending = time.monotonic(), self._decide(why)
+        if not error:
+            self.on_clean_end()
         if ending.save_wait:
             self.saver.wait(ending.save_wait)
             ending = self._decide(why)  # That save may have failed, or a peer may have left.

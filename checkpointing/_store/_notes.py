@@ -63,6 +63,13 @@ class Answer(Note):
     error: str | None = None
 
 
+class Decisions(Note):
+    """Has its run's id for its name. It holds the journal of `training.Loop`."""
+
+    folder = "training"
+    journal: str
+
+
 N = TypeVar("N", bound=Note)
 
 

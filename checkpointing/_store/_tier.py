@@ -40,6 +40,7 @@ class PersistentTier:
         self._spared: list[SaveInfo] = []  # What the last retention left for followers.
         self.notes = Notes(store)
         self.published: int | None = None  # The last step that this timeline has uploaded.
+        self.is_failing = False  # Whether the last upload has failed.
 
     def find_run(self) -> str | None:
         """The id of the run that the directory holds. It changes nothing."""

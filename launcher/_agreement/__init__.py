@@ -7,6 +7,7 @@ from muster.launcher._agreement._files import (
     StoredFiles,
     job_secret,
 )
+from muster.launcher._agreement._herald import HOOK_TIMEOUT, Herald, Hook
 from muster.launcher._agreement._keys import Cipher, Keys
 from muster.launcher._agreement._launcher import ENDING, Launcher
 from muster.launcher._agreement._log import RendezvousLog, join

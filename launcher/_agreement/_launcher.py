@@ -5,15 +5,18 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from muster.launcher import _policy, _seating
+from muster.launcher._agreement._herald import Herald
 from muster.launcher._agreement._leader import LEAVER_TIMEOUT, Leader, isolation, some_of
 from muster.launcher._agreement._log import RendezvousLog
 from muster.launcher._agreement._poller import LogPoller, wait
 from muster.launcher._agreement._term import LogTerm
 from muster.launcher._check import Check
+from muster.launcher._events import StallWatch
 from muster.launcher._keeper import Keeper
 from muster.launcher._local_job import Assignment
 from muster.launcher._records import (
@@ -22,11 +25,13 @@ from muster.launcher._records import (
     Details,
     EntryNews,
     Envelope,
+    Event,
     Host,
     HostReport,
     LauncherMessage,
     Lead,
     LogEntry,
+    Marks,
     Outcome,
     Seat,
     Settings,
@@ -44,6 +49,7 @@ ENDING: dict[int, Notice] = {
 _BEAT = 0.25
 _GATHERING_TICK = 0.05
 _TO_TELL = 2.0  # For a launcher that is leaving, and that no attempt needs, to let the others know.
+_TO_REPORT = 10.0  # For the monitors to make a hang report.
 _TO_LEAVE = 30.0  # For the next entry, once this host's processes have ended after a SIGTERM.
 
 
@@ -58,6 +64,7 @@ class Launcher:
         log: RendezvousLog,
         keeper: Keeper,
         check: Check,
+        herald: Herald,
         send: Callable[[Host, Envelope], None],
         say: Callable[[str], None],
         clock: Callable[[], float],
@@ -72,6 +79,9 @@ class Launcher:
         self._notice = Notice.NONE
         self._has_seat = False
         self._said: dict[str, str] = {}
+        self._herald, self._stalls = herald, StallWatch(settings.stall, clock())
+        self._stall: tuple[float, float] | None = None  # When it asked for a report, and for what.
+        self.end: LogEntry | None = None  # If it has seen the job end.
 
     async def run(self) -> int:
         """Returns the launcher's exit status. Raises `Superseded` if it must join anew."""
@@ -86,6 +96,7 @@ class Launcher:
             return 128 + self._signal if has_left else self._status
         finally:
             self._poller.end()
+            self._pass_events_on(self._term)
 
     def wake(self) -> None:
         self._woken.set()
@@ -172,6 +183,7 @@ class Launcher:
     def adopt(self, entry: LogEntry, seat: Seat | None, details: Details | None) -> None:
         if entry.index <= self._term.entry.index:
             return
+        self._pass_events_on(self._term)
         if entry.generation != self._term.entry.generation:
             self._keeper.drop_spare()
         self._has_seat = self._has_seat if entry.kind == "end" else bool(seat)
@@ -182,7 +194,9 @@ class Launcher:
         if entry.text:
             self._say(entry.text)
         if entry.kind == "end":
-            self._status = entry.status
+            self._status, self.end = entry.status, entry
+            if details:
+                self._herald.lead(entry, details)
         elif seat and self._signal and not entry.upload:  # It came as this attempt was forming.
             now = time.time()
             text = f"the launcher got {signal.Signals(self._signal).name}"
@@ -201,6 +215,41 @@ class Launcher:
         else:
             self._keeper.stop()
         self.wake()
+
+    def lead(self, leader: Leader) -> None:
+        self._term.lead(leader)
+        self._herald.lead(self._term.entry, leader.details)
+        self.wake()
+
+    def _announce(self, kind: str, message: str, is_of_term: bool = False, **facts: Any) -> None:
+        entry = self._term.entry
+        event = Event(kind, time.time(), message, job=entry.job, **facts)
+        self._herald.publish(entry.index, event, is_of_term)
+        if not is_of_term:
+            self._say(message)
+
+    def _pass_events_on(self, term: LogTerm) -> None:
+        for facts in self._keeper.take_events():
+            kind, message, host = facts.pop("event"), facts.pop("message"), None
+            if term.details and "process" in facts:
+                seat = facts["process"] // self._settings.processes
+                host = term.details.members[seat].name or None
+            self._announce(kind, message, host=host, **facts)
+            self._stall = None if kind == "stalled" else self._stall
+            if kind == "blamed" and host and term.leader and term.leader.blame(host, self._clock()):
+                self._say(f"host {host} has computed wrong results again and again, so it leaves.")
+
+    def _watch_progress(self, term: LogTerm, now: float) -> None:
+        """The monitors can say where the processes are. Without them, this says it all."""
+        if not (term.seat or term.leader) or term.entry.upload:
+            return self._stalls.reset(now)
+        marks = self._keeper.marks() if term.own.started else Marks()
+        if (seconds := self._stalls.see(marks, term.entry.reached, now)) and term.leader:
+            self._stall = now, seconds
+            self._keeper.ask_for_hang_report(seconds)
+        if self._stall and now - self._stall[0] > _TO_REPORT:
+            text, self._stall = f"no progress for {self._stall[1]:g} s.", None
+            self._announce("stalled", text, step=marks.step)
 
     def give_up(self, text: str) -> None:
         self._say(text)
@@ -235,6 +284,8 @@ class Launcher:
             self._watch_attempt(term, term.seat, now)
         elif not self._signal:
             self._keeper.stand_by(False)
+        self._pass_events_on(term)
+        self._watch_progress(term, now)
         term.own.done, contact = self._outcome(term).done, term.contact
         if term.leader:
             self._lead(term, term.leader, now)
@@ -286,6 +337,9 @@ class Launcher:
         term.waiting = min(term.waiting, now) if leader.waiting else math.inf
         if now - leader.arrival > 1:  # Not once for each host of a job that is starting.
             self.say_once("waiting", leader.waiting)
+        is_short = leader.waiting.startswith("waiting") and term.entry.kind == "attempt"
+        if is_short and now - term.waiting > _TO_REPORT / 2:
+            self._announce("waiting", leader.waiting, is_of_term=True)
         if leader.gathering and now - term.beacons.looked > self._settings.lease:
             term.leader = None  # Let one that can reach the store take over.
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from muster.launcher import _policy
+from muster.launcher import _blame, _policy
 from muster.launcher._records import (
     Beacon,
     Cause,
@@ -79,6 +79,8 @@ class Leader:
         self._began = time.time()
         self._to_check: set[Host] = set()
         self._to_drain: set[str] = set()
+        self._blamed: list[str] = []
+        self._condemned: set[str] = set()  # Those that it drains for their wrong results.
         self.restarting = self.under_way = False
         self.waiting = ""
         self.pending: _policy.NextEntry | None = None  # What its launcher is about to append.
@@ -134,10 +136,21 @@ class Leader:
 
     def take_requests(self, restart: bool, drains: set[str]) -> None:
         self.restarting |= restart
-        self._to_drain = drains
+        self._to_drain = drains = drains | self._condemned
         for host in self.known() if drains else ():
             if host.name in drains:
                 self._send(host, self.message(host))
+
+    def blame(self, host: str, now: float) -> bool:
+        """Returns whether that has the host drained, which takes a job that can do without it."""
+        self._blamed.append(host)
+        aside = _blame.strike(self.details, self._blamed, time.time()).aside
+        others = {h.name for h in (*self._members, *self._standbys(now))}.difference(aside)
+        if host in self._condemned or host not in aside or len(others) < self._settings.least:
+            return False
+        self._condemned.add(host)
+        self.take_requests(False, self._to_drain)
+        return True
 
     def _present(self, host: Host, now: float, since: float = -math.inf) -> bool:
         window = self._settings.crowd_timeout if self.gathering else self._settings.timeout
@@ -220,7 +233,7 @@ class Leader:
         wishes = self._notices, self.restarting
         gathered = _policy.Gathered(
             reports, known, self._loss(), self._marks, *wishes, now - self._since, time.time()
-        )
+        )._replace(blamed=self._blamed)
         outcome = _policy.decide(self._settings, self._entry, self.details, gathered)
         if isinstance(outcome, _policy.Wait):
             self.waiting, self._enough = outcome.text, math.inf

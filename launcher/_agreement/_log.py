@@ -18,7 +18,17 @@ from msgspec.structs import replace
 
 from muster.launcher._agreement._files import RendezvousError, RendezvousFiles, keep_secret
 from muster.launcher._agreement._keys import Keys
-from muster.launcher._records import FORMAT, Beacon, Details, Host, LogEntry, Settings, seal, unseal
+from muster.launcher._records import (
+    FORMAT,
+    Beacon,
+    Details,
+    Event,
+    Host,
+    LogEntry,
+    Settings,
+    seal,
+    unseal,
+)
 
 BEACON_SECONDS = 1.5  # GCS allows one write a second to an object.
 
@@ -26,6 +36,8 @@ _HEAD = 8192  # Bytes. The head has a fixed size, so that it can be read without
 _MOST_BEACONS = 16
 _LOOK = 1.0  # Seconds between looks at another job's beacons.
 _LIVE = re.compile(r"([0-9]{9})-([0-9a-f]{16}|restart|drain-(?:[0-9a-f]{2})+)")
+_EVENT = re.compile(r"[0-9]{9}-[0-9]{20}")
+_MOST_EVENTS = 1000
 _RESERVE = "reserve"
 _RESERVED = 1 << 20  # Bytes.
 
@@ -135,6 +147,31 @@ class RendezvousLog:
 
     async def withdraw(self, index: int, host: str) -> None:
         await self._files.delete(_live_path(index, host))
+
+    async def add_event(self, name: str, event: Event) -> None:
+        assert self._key
+        await self._files.write(f"events/{name}", seal(self._key, event), once=True)
+
+    async def event_names(self, first: int) -> list[str]:
+        """Of the terms from that index on, in order."""
+        names = filter(_EVENT.fullmatch, await self._files.names("events"))
+        return sorted(name for name in names if int(name[:9]) >= first)
+
+    async def event(self, name: str) -> Event | None:
+        return unseal(self._key, await self._files.read(f"events/{name}") or b"", Event)
+
+    async def mark_event(self, name: str, mark: str) -> bool:
+        """False if it has that mark already."""
+        return await self._files.write(f"events/{name}.{mark}", b"", once=True)
+
+    async def is_delivered(self, name: str) -> bool:
+        return await self._files.read(f"events/{name}.done") is not None
+
+    async def trim_events(self) -> None:
+        names = await self._files.names("events")
+        old = set(sorted({name.partition(".")[0] for name in names})[:-_MOST_EVENTS])
+        for name in (name for name in names if name.partition(".")[0] in old):
+            await self._files.delete(f"events/{name}")
 
     async def clear_live(self, before: int) -> None:
         old = [_live_path(*file) for file in (await self.live()).files if file[0] < before]

@@ -39,7 +39,7 @@ class PollerOwner(Protocol):
     def say_once(self, topic: str, text: str) -> None: ...
     def adopt(self, entry: LogEntry, seat: Seat | None, details: Details | None) -> None: ...
     def give_up(self, text: str) -> None: ...
-    def wake(self) -> None: ...
+    def lead(self, leader: Leader) -> None: ...
 
 
 class LogPoller:
@@ -198,8 +198,7 @@ class LogPoller:
             )
             if entry.leader != term.me:
                 leader.take_over(beacons, now)
-            term.lead(leader)
-            self._owner.wake()
+            self._owner.lead(leader)
             with contextlib.suppress(RendezvousError):
                 await self._log.clear_live(before=entry.index)
                 await self._log.keep_reserve()

@@ -6,6 +6,8 @@ process 0. This folder uses only the standard library, so a monitor starts witho
 """
 
 from muster.runtime._monitor._clock import Clock
-from muster.runtime._monitor._inspection import STACK_SIGNAL, describe_stack
+from muster.runtime._monitor._inspection import STACK_SIGNAL, describe_stack, is_library, is_musters
 from muster.runtime._monitor._progress import NO_STEP, PAGE, ProgressPage, new_page
+from muster.runtime._monitor._stragglers import Batch
 from muster.runtime._monitor._verdict import HANG_STATUS
+from muster.runtime._monitor._wire import ping_seconds

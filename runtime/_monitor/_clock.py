@@ -53,6 +53,8 @@ class Stopwatch:
                 return Timer(
                     self._starting, 0, progress_page.start_timeout, math.inf, starting=True
                 )
+        if seconds := progress_page.stalled:
+            return Timer(seconds, seconds, 0, math.inf, is_asked=True)
         # `--hang-timeout` is the outermost block. One that only reports can postpone its end.
         flag = progress_page.hang_timeout if progress_page.progressed else 0
         end_after = progress_page.end_after or (flag and max(flag, progress_page.report_after))
@@ -60,5 +62,8 @@ class Stopwatch:
 
     def has_run_out(self, now: float) -> bool:
         timer = self.read(now)
-        limits = (timer.end_after, 0 if self.reported else timer.report_after)
+        limits = (
+            timer.end_after,
+            0 if self.reported and not timer.is_asked else timer.report_after,
+        )
         return any(0 < limit <= timer.idle for limit in limits)

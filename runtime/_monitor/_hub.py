@@ -8,7 +8,9 @@ from typing import Any
 
 from muster.runtime._monitor import _verdict, _wire
 from muster.runtime._monitor._clock import Clock
+from muster.runtime._monitor._stragglers import Batch, Stragglers
 from muster.runtime._monitor._verdict import Place, Timer
+from muster.runtime._text import printable
 from muster.runtime._tls import Identity, tls_context
 
 _PATIENCE = 2.0  # Seconds without an answer, after which the rest count as silent.
@@ -29,6 +31,7 @@ class Hub:
         self._question = 0
         self._survey: asyncio.Task[None] | None = None
         self._surveyed = -_PATIENCE
+        self._stragglers = Stragglers(size)
 
     async def listen(self, host: str) -> int:
         resource.setrlimit(
@@ -79,12 +82,21 @@ class Hub:
                 self._error = until, process, message["text"]
             case "fails":
                 self._lose(process, message["text"], dead=False)
+            case "samples":
+                for straggler in self._stragglers.add(process, Batch(*message["value"])):
+                    self._tell_of(*straggler)
             case "finishes":
                 self._left.setdefault(process, "has finished")
             case "answer" if message["question"] == self._question:
                 self._answers[process] = message["value"]
             case "stalled" if not self._survey and now - self._surveyed > 0.5:
                 self._survey = asyncio.create_task(self._look_into_stall())
+
+    def _tell_of(self, process: int, text: str | None) -> None:
+        who = printable(f"process {process} ({self._hosts[process]})")
+        news = f"{who} holds the others up: {printable(text)}." if text else f"{who} has caught up."
+        event = {"event": "straggler" if text else "caught_up", "message": news}
+        _wire.send(self._writers.get(0), "event", **event, process=process)
 
     def _lose(self, process: int, text: str, dead: bool) -> None:
         self._left.setdefault(process, "has failed" if not dead else text)

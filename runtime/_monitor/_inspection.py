@@ -15,7 +15,7 @@ from muster.runtime._monitor._progress import ProgressPage
 _LIBRARY = re.compile(r"/lib(64)?/python3|/(site|dist)-packages/|^<frozen ")
 _MUSTER = tuple(
     f"{pathlib.Path(__file__).parents[2] / name}/"
-    for name in ("runtime", "barrier", "checkpointing", "launcher", "testing")
+    for name in ("runtime", "barrier", "checkpointing", "training", "launcher", "testing")
 )
 _OWN_FRAMES = 3
 # The process has registered `faulthandler` for it, whose handler needs no GIL.
@@ -71,6 +71,24 @@ def describe_stack(stack: Sequence[tuple[str, object, str]]) -> list[str]:
         own = callers  # The trainer is an installed package too.
     shown = [*stack[:1], *own[:_OWN_FRAMES]]
     return [f"{os.path.basename(path)}:{line} in {function}" for path, line, function in shown]
+
+
+def is_library(path: str) -> bool:
+    return bool(_LIBRARY.search(path))
+
+
+def is_musters(path: str) -> bool:
+    return path.startswith(_MUSTER)
+
+
+def device_seconds(pid: int) -> float:
+    """The CPU time of the threads on which XLA's CPU back end computes."""
+    nanoseconds = 0
+    for thread in pathlib.Path(f"/proc/{pid}/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_bytes().startswith(b"tf_XLA"):
+                nanoseconds += int((thread / "schedstat").read_bytes().split()[0])
+    return nanoseconds / 1e9
 
 
 def is_alive(pid: int) -> bool:

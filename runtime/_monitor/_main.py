@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Coroutine
 from typing import Any
 
@@ -15,6 +16,7 @@ from muster.runtime._monitor import _inspection, _verdict, _wire
 from muster.runtime._monitor._clock import Clock, Stopwatch
 from muster.runtime._monitor._hub import Hub
 from muster.runtime._monitor._progress import NO_STEP, ProgressPage
+from muster.runtime._monitor._stragglers import Batch
 from muster.runtime._monitor._verdict import HANG_STATUS, Place, Verdict
 from muster.runtime._text import printable
 from muster.runtime._tls import Identity, tls_context
@@ -54,6 +56,10 @@ class Monitor:
         self._loss_said = math.inf  # When the loss is to be printed.
         self._ending: tuple[float, int] | None = None  # When the process must exit, and how.
         self._kill_at = math.inf
+        self._computed = (
+            math.nan,
+            math.nan,
+        )  # When the devices' time was last read, and what it was.
 
     async def run(self, link: int) -> None:
         reader, self._to_process = await asyncio.open_connection(sock=socket.socket(fileno=link))
@@ -106,12 +112,29 @@ class Monitor:
                 case "finish":
                     self._finished = True
                     self._tell_hub("finishes")
+                case "samples":
+                    self._tell_hub("samples", value=self._with_device(Batch(*message["value"])))
                 case "error":
                     self._tell_hub("error", **message)
                     if message["uncaught"]:
                         now = self._clock()
                         self._crash = now + _TO_HOLD, message["text"]
                         self._end(max(_AFTER_RAISING - message["age"], 2 * _TO_HOLD), 1)
+
+    def _with_device(self, batch: Batch) -> Batch:
+        if batch.device is None:
+            return batch
+        (since, before), now = self._computed, time.monotonic()
+        self._computed = now, _inspection.device_seconds(self._pid)
+        share = (self._computed[1] - before) / (now - since)
+        return batch._replace(device=share if share > 0 else 0)
+
+    def _announce(self, event: str, message: str, process: int | None) -> None:
+        step = None if self._progress.step == NO_STEP else self._progress.step
+        facts = {"event": event, "message": _cut(message), "step": step, "process": process}
+        facts = {name: value for name, value in facts.items() if value is not None}
+        _wire.send(self._to_process, "event", **facts)
+        self._report("event", facts)
 
     def _leave(self) -> None:
         """The process has shut JAX's distributed system down, and goes on alone."""
@@ -160,6 +183,10 @@ class Monitor:
                 self._tell_hub("answer", question=message["question"], value=timer)
             case "place":
                 self._spawn(self._answer_place(message["question"]))
+            case "event":
+                self._announce(message["event"], message["message"], message["process"])
+                if not self._progress.is_heard:
+                    _say(message["message"])
             case "verdict":
                 self._carry_out(Verdict(*message["value"]), reporter=bool(self._hub))
 
@@ -197,9 +224,11 @@ class Monitor:
             self._carry_out(_verdict.verdict(timer, places), reporter=True)
 
     def _carry_out(self, verdict: Verdict, reporter: bool) -> None:
-        self._stopwatch.reported = True
+        self._stopwatch.reported, self._progress.stalled = True, 0
         if reporter or verdict.ends:
             _say(verdict.report if reporter else f"ending after {verdict.summary}")
+        if reporter and not verdict.ends:
+            self._announce("stalled", f"{verdict.summary}.", verdict.culprit)
         if verdict.ends:
             self._tell_launcher("hang", verdict.culprit, verdict.summary, verdict.seconds)
             # Process 0 goes last, since JAX would abort the others before they have said why.
@@ -224,10 +253,12 @@ class Monitor:
             _say(f"the job ends, because {_describe(self._loss)}")
 
     def _tell_launcher(self, kind: str, process: int | None, text: str, age: float) -> None:
+        self._report("cause", [kind, process, _cut(text), age])
+
+    def _report(self, kind: str, value: object) -> None:
         if self._launcher >= 0:
-            cause = [kind, process, text.encode()[:600].decode(errors="ignore"), age]
             with contextlib.suppress(OSError):
-                os.write(self._launcher, f"0 cause {json.dumps(cause)}\n".encode())
+                os.write(self._launcher, f"0 {kind} {json.dumps(value)}\n".encode())
 
     def _end(self, seconds: float, status: int) -> None:
         ending = self._clock() + seconds, status
@@ -262,6 +293,11 @@ class Monitor:
             gently = self._crash and now < self._kill_at + _TO_OBEY  # It then exits with status 1.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGHUP if gently else signal.SIGKILL)
+
+
+def _cut(text: str) -> str:
+    """All write to one pipe of the launcher's, which keeps only short writes whole."""
+    return text.encode()[:600].decode(errors="ignore")
 
 
 def _host() -> str:

@@ -33,10 +33,22 @@ class ProgressPage(ctypes.Structure):
         ("compiling", ctypes.c_double),  # The seconds so far, and those before the restore.
         ("compiling_first", ctypes.c_double),
         ("stopped", ctypes.c_bool),  # It has come to the agreed step of a preemption.
+        ("on_trial", ctypes.c_bool),  # If it fails now, that is the batch's fault.
+        ("diverged", ctypes.c_bool),  # No restart can help.
+        ("skipped", ctypes.c_int64),  # Batches, over the whole run.
+        ("local_step", ctypes.c_int64),  # The newest in each tier, and its time on `time.time`.
+        ("local_time", ctypes.c_double),
+        ("stored_step", ctypes.c_int64),
+        ("stored_time", ctypes.c_double),
+        ("saving", ctypes.c_double),  # The seconds for which saves have held the trainer up.
+        ("healing", ctypes.c_double),  # The seconds in which `training.Loop` has repeated steps.
+        ("ram", ctypes.c_int64),  # The bytes of the slots, on one process of each directory.
         # Written by the launcher.
         ("notice", ctypes.c_int64),
         ("hang_timeout", ctypes.c_double),
         ("start_timeout", ctypes.c_double),
+        ("is_heard", ctypes.c_bool),  # It prints the events itself.
+        ("stalled", ctypes.c_double),  # Asks for a hang report. The monitor clears it.
         # Written by the monitor.
         ("port", ctypes.c_int64),  # Where the hub listens.
         ("incomplete", ctypes.c_bool),  # The job lacks a process.

@@ -18,6 +18,7 @@ class Timer(NamedTuple):
     end_after: float
     unchanged: float  # Since a `watchdog` block began or ended, or a pause was over.
     starting: bool = False  # The limit is that of `--start-timeout`.
+    is_asked: bool = False  # The launcher has seen no new step for that long, and wants a report.
 
 
 class Place(NamedTuple):
@@ -47,7 +48,8 @@ def overdue(timers: Collection[Timer]) -> Timer | None:
     for limit, timer in ending.items():
         if timer.starting or not excused(limit):
             return timer
-    return next((t._replace(end_after=0) for at, t in reporting.items() if not excused(at)), None)
+    due = (t for at, t in reporting.items() if t.is_asked or not excused(at))
+    return next((timer._replace(end_after=0) for timer in due), None)
 
 
 def verdict(timer: Timer, places: Mapping[int, Place]) -> Verdict:

@@ -14,4 +14,5 @@ def test_the_demo_recovers_from_a_lost_host_and_a_hang_with_identical_weights(tm
     assert victim[1:3] == ["0", "B"] and float(victim[3]) > 0
     assert "Steps lost: " in result.stdout and "Time to recover: " in result.stdout
     assert re.search(r"no progress for 5 s.*\n.*process 2 \(.*\) is stopped at", result.stdout)
+    assert re.search(r"Step 17 is bad: .* holds a NaN.* Replaying from step 16", result.stdout)
     assert figure.read_bytes().startswith(b"\x89PNG")

@@ -6,7 +6,7 @@ import re
 
 from tests.helpers import ROOT
 
-PACKAGES = ("runtime", "barrier", "checkpointing", "launcher", "testing", "cli")
+PACKAGES = ("runtime", "barrier", "checkpointing", "training", "launcher", "testing", "cli")
 # Calls that report a fault, and variables that hold a message on its way to one.
 _REPORTERS = re.compile(r".*(Error|Timeout|Damage|Unreachable)|warning|error|exception|_?warn")
 _NEWS = {"say", "_say", "give_up"}

@@ -22,7 +22,7 @@ SCRIPTS = {
     "sizing": ["recipes/long_run.py"],
     "fine-tuning": ["recipes/warm_start.py"],
     "evaluating": ["recipes/evaluate.py"],
-    "rolling-back": ["recipes/roll_back.py"],
+    "watching": ["alert.py"],
     "testing": ["test_recovery.py"],
 }
 
@@ -133,12 +133,13 @@ def test_the_tutorial_and_the_rescue_of_its_dead_job(tmp_path, python):
     _, plain = python("tutorial/plain.py", "1")
     state = plain["state"]
     for following in range(1, step + 1):
-        state, loss = plain["train_step"](state, following)
+        batch = np.random.default_rng(following).normal(size=(64, 12))
+        state, loss = plain["train_step"](state, batch)
         loss.block_until_ready()
     np.testing.assert_allclose(weights, state["w"], atol=1e-4)
 
 
-def test_a_long_run_is_evaluated_fine_tuned_and_rolled_back(python):
+def test_a_long_run_is_evaluated_fine_tuned_and_branched(python):
     def head(directory, **which):
         return set(checkpointing.load(directory, **which).state["params"]["head"].flat)
 
@@ -155,10 +156,8 @@ def test_a_long_run_is_evaluated_fine_tuned_and_rolled_back(python):
     assert encoder.dtype.name == "bfloat16" and (encoder == 376).all()  # 3000 / 8, rounded.
     assert (tuned["head"] == 1 / 8).all()
 
-    assert python("recipes/roll_back.py")[0] == "Went on from step 1000 to step 1100.\n"
-    assert python("recipes/roll_back.py")[0] == "Went on from step 1100 to step 1100.\n"
-    listing, _, cleaning = map(muster, commands("rolling-back"))
-    assert re.search("3000 +abandoned", listing) and re.search("3000 .* removed", cleaning)
-    assert head("checkpoints") == {1050} and head("old-final") == {3000}
-    with checkpointing.CheckpointManager("old-local", "old-final") as manager:
-        assert manager.restore().step == 3000
+    (export,) = commands("loop")
+    muster(export)
+    assert head("checkpoints") == {3000} and head("second-try") == {1000}
+    with checkpointing.CheckpointManager("second-local", "second-try") as manager:
+        assert manager.restore().step == 1000

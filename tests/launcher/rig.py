@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import threading
@@ -50,6 +51,7 @@ class Rig:
         with launcher.stdout:
             for line in launcher.stdout:
                 if (start := line.find('{"event"')) < 0:
+                    line = re.sub(r"^[\d-]{10} [\d:]{8} ", "", line)
                     self.lines.append(f"{host}: {line.rstrip()}")
                 else:
                     self.events.append(

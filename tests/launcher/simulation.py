@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import itertools
+import json
 import os
 import random
 import selectors
@@ -13,7 +14,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from muster.launcher._agreement import Keys, Superseded, job_secret
+from muster.launcher._agreement import Herald, Keys, Superseded, job_secret
 from muster.launcher._agreement._files import MemoryFiles, RendezvousError
 from muster.launcher._agreement._launcher import Launcher
 from muster.launcher._agreement._log import RendezvousLog, join
@@ -95,6 +96,8 @@ class World:
         self.slow_to_end = False  # The trainers go on after a SIGTERM.
         self.can_evacuate = self.can_upload = True
         self.stored_step, self.uploads = 0, 0  # The latter counts those that the launchers made.
+        self.delivered, self.hook_seconds = [], 0.1  # The events that `--on-event` has got.
+        self.is_stuck = False  # The trainers take no step.
         self.is_full = False  # The rendezvous directory takes no write.
         self.training = self._stepped = None  # The attempt that is taking steps.
 
@@ -117,7 +120,7 @@ class World:
             self.training = whole[0] if whole and not whole[0][0].uploading else None
             if whole and not self.training:
                 self._upload(whole[0])
-            if self.training:
+            if self.training and not self.is_stuck:
                 assert sorted(n.place.first for n in self.training) == list(range(len(whole[0])))
                 self._take_step(self.training)
 
@@ -196,7 +199,7 @@ class Files:
     async def _request(self):
         self.node.cost["requests"] += 1
         await asyncio.sleep(self.world.latency * random.uniform(0.5, 1.5))
-        if not self.node.has_store:
+        if not (self.node.has_store and self.node.up):
             raise RendezvousError("the store is out of reach")
 
     async def read(self, path, length=None):
@@ -237,7 +240,7 @@ class Node:
         self.state, self.port, self.place, self.notice = "ready", 1000, None, Notice.NONE
         self.under_way = self.uploading = self.holds = False
         self.check, self.checks, self.spares_dropped = check, 0, 0
-        self._marks, self._outcome = Marks(), Outcome()
+        self._marks, self._outcome, self._events = Marks(), Outcome(), []
         world.hosts[self.me] = self
         self.task = asyncio.create_task(self._run())
 
@@ -252,13 +255,33 @@ class Node:
         self.key, log = keys.job, RendezvousLog(files, keys)
         entry = await join(log, self.settings, self.me, say)
         check = Check(None if self.check is None else self._probe, say, self._wake)
-        parts = log, self, check, self._send, say, Clock(self.world.loop.time)
+        herald = Herald(log, self.settings, self._on_event, say)
+        parts = log, self, check, herald, self._send, say, Clock(self.world.loop.time)
         self.launcher = Launcher(self.settings, self.me, entry, *parts)
         try:
-            return await self.launcher.run()
+            status = await self.launcher.run()
+            self.state = "ready"
+            await herald.finish(self.launcher.end)
+            return status
         finally:
             self.state, self.launcher = "ready", None
             check.close()
+
+    async def _on_event(self, data):
+        await asyncio.sleep(self.world.hook_seconds)
+        if self.up:
+            self.world.delivered.append(json.loads(data))
+        return "", []
+
+    def announce(self, event, **facts):
+        self._events.append({"event": event, "message": event, **facts})
+
+    def take_events(self):
+        events, self._events = self._events, []
+        return events
+
+    def ask_for_hang_report(self, seconds):
+        pass
 
     async def _probe(self):
         assert self.state == "ready", "a check would disturb the processes"
@@ -293,10 +316,10 @@ class Node:
     def is_working(self):
         return self.state == "running" and not (self._outcome.cause or self._outcome.done)
 
-    def fail(self, kind="killed", status=137):
+    def fail(self, kind="killed", status=137, **how):
         now = time.time()
         cause = Cause(kind, f"{self.me.name} {kind}", now, now, status, self.place.first)
-        self._outcome = replace(self._outcome, cause=cause)
+        self._outcome = replace(self._outcome, cause=cause, **how)
         self._wake()
 
     def finish(self, **how):
