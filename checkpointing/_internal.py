@@ -1,6 +1,7 @@
 """All that Muster's other packages may use of `checkpointing`, beyond its public names."""
 
 from muster.checkpointing._base import EVENT, PHASES, Damage, Drift, checksum
+from muster.checkpointing._formats import TENSOR_TYPES
 from muster.checkpointing._history import FALLBACK_STEPS, FOREIGN, Entry
 from muster.checkpointing._layout import SavedLeaf, dotted, label, path_of
 from muster.checkpointing._local import (
@@ -16,6 +17,8 @@ from muster.checkpointing._local import (
 from muster.checkpointing._offline import (
     Gone,
     Run,
+    Selection,
+    is_float,
     open_runs,
     request_save,
     to_orbax,

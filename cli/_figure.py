@@ -45,9 +45,7 @@ def draw_demo(
         for process in processes:
             steps, _ = _steps(events, process)
             bottom.plot(steps, [process + shift] * len(steps), "|", color=color, markersize=6)
-    top.set(
-        ylabel="loss", title="A lost host, a hang and a NaN change no weight"
-    )
+    top.set(ylabel="loss", title="A lost host, a hang and a NaN change no weight")
     top.legend(frameon=False)
     bottom.set(xlabel="step", ylabel="saves", yticks=processes, ylim=(len(processes) - 0.5, -0.5))
     bottom.set_yticklabels([f"process {process}" for process in processes])

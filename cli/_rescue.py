@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from muster.checkpointing import _internal as _checkpointing
-from muster.checkpointing._internal import RUN_RECORD, Damage, Entry, Run
+from muster.checkpointing._internal import RUN_RECORD, Damage, Entry, Run, Selection
 from muster.cli import _inspect, _terminal
 from muster.cli._inspect import Abandoned, AsJson, Directories, RunId
 from muster.runtime._internal import describe_size
@@ -23,18 +23,58 @@ def export(
     ] = None,
     run: RunId = None,
     abandoned: Abandoned = False,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Keep this subtree, and drop its prefix from the names."),
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OLD=NEW",
+            help="Then give a dotted path, with all below it, a new name. OLD=None drops it, and "
+            "=NEW puts NEW before every name. May be repeated.",
+        ),
+    ] = None,
+    cast: Annotated[
+        str | None,
+        typer.Option(metavar="DTYPE", help="Convert the floats, such as to bfloat16."),
+    ] = None,
+    shard_gb: Annotated[
+        float, typer.Option(min=0, help="Past this many GB, write shards with an index.")
+    ] = 5,
 ) -> None:
     """Join the directories of a dead job into an Orbax checkpoint or a safetensors file.
 
     An Orbax checkpoint goes to PATH/STEP. It holds only a few shards in memory at a time.
+    --only, --rename and --cast are for safetensors.
     """
+    selection = _selection(only, rename or [], cast, shard_gb)
+    if (only or rename or cast) and not to.lower().endswith(".safetensors"):
+        raise _terminal.UsageError(
+            "--only, --rename and --cast need a --to that ends in .safetensors."
+        )
 
     def export_from(found: Run, entries: list[Entry]) -> None:
         if step is None and not abandoned:
             _say_what_is_passed_over(found, entries[0].save.step)
-        _export_first(to, found, entries)
+        _export_first(to, found, entries, selection)
 
     _inspect.with_recoverable(_inspect.open_runs(directories, run), step, abandoned, export_from)
+
+
+def _selection(only: str | None, rename: list[str], cast: str | None, shard_gb: float) -> Selection:
+    rules: dict[str, str | None] = {}
+    for rule in rename:
+        old, equals, new = (word.strip() for word in rule.partition("="))
+        if not equals or old in rules:
+            raise _terminal.UsageError(
+                f"--rename must be OLD=NEW, with each OLD only once, but is {rule!r}."
+            )
+        rules[old] = None if new == "None" else new
+    floats = sorted(filter(_checkpointing.is_float, _checkpointing.TENSOR_TYPES))
+    if cast is not None and (cast := cast.strip()) not in floats:
+        raise _terminal.UsageError(f"--cast must be one of {', '.join(floats)}, but is {cast!r}.")
+    return Selection(only and only.strip().rstrip("."), rules, cast, int(min(shard_gb, 1e9) * 1e9))
 
 
 def _say_what_is_passed_over(run: Run, newest_whole: int) -> None:
@@ -44,7 +84,7 @@ def _say_what_is_passed_over(run: Run, newest_whole: int) -> None:
     _inspect.say_incomplete([e for e in run.catalog.live if e.save.step > newest_whole])
 
 
-def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
+def _export_first(to: str, run: Run, entries: list[Entry], selection: Selection) -> None:
     """Exports the first of the entries that is not damaged."""
     assert run.catalog.timeline
     for entry in entries:
@@ -64,7 +104,7 @@ def _export_first(to: str, run: Run, entries: list[Entry]) -> None:
                 task = progress.add_task(f"Exporting step {step}", total=None)
                 advance = functools.partial(progress.advance, task)
                 if to.lower().endswith(".safetensors"):
-                    paths = [_checkpointing.to_safetensors(reader, to, advance)]
+                    paths = [_checkpointing.to_safetensors(reader, to, selection, advance)]
                 else:
                     usual = run.convention(entry)
                     paths = _checkpointing.to_orbax(reader, timeline, usual, to, advance)

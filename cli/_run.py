@@ -1,12 +1,11 @@
 """`muster run`, `muster drain` and `muster restart`."""
 
+import contextlib
 import enum
 import functools
 import math
 import os
 import re
-import sys
-import time
 from typing import Annotated
 
 import typer
@@ -24,6 +23,7 @@ class Spare(enum.StrEnum):
     SETUP = "setup"
 
 
+_NO_FAILURES = 0, 129, 130, 143
 _STALL = _launcher.Settings.stall
 _FURTHEST = {Spare.NONE: None, Spare.IMPORTS: Point.IMPORTS, Spare.SETUP: Point.MANAGER}
 
@@ -115,6 +115,14 @@ def run(
     check_timeout: Annotated[
         float, typer.Option(help="Seconds after which --check counts as failed.")
     ] = 300,
+    failure_status: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=125,
+            help="Exit with this status if the job gives up, whatever its first failure's was.",
+        ),
+    ] = None,
     on_event: Annotated[
         str | None,
         typer.Option(
@@ -145,14 +153,11 @@ def run(
         _seconds("--hang-timeout", hang_timeout), _seconds("--start-timeout", start_timeout)
     )
     own = [*arguments, *(host_arg or [])]
-    program = _launcher.Program(
-        own, _echo, timeouts, _FURTHEST[spare], None, _checkpointing.SALVAGE
-    )
     limit = _seconds("--check-timeout", check_timeout)
     probe = functools.partial(_launcher.run_command, check, limit) if check else None
     hook = on_event and functools.partial(_launcher.run_command, on_event, _launcher.HOOK_TIMEOUT)
     served = None if metrics is None else _metrics_address(metrics)
-    hooks = _launcher.Hooks(_say, _checkpointing.release, probe, hook or None, served)
+    hooks = _launcher.Hooks(_checkpointing.release, probe, hook or None, served)
     if rendezvous is None:
         flags = {"--hosts": hosts, "--address": address, "--host-timeout": host_timeout}
         for flag, value in (flags | {"--grow": grow or None}).items():
@@ -161,6 +166,7 @@ def run(
                     f"{flag} needs --rendezvous, with a directory or bucket that all hosts see."
                 )
     least, most = _host_range("1" if hosts is None else hosts)
+    place = least, most, processes, os.uname().nodename
     settings = _launcher.Settings(
         least=least,
         most=most,
@@ -172,15 +178,21 @@ def run(
         alone=rendezvous is None,
         grow=grow,
         timeout=_seconds("--host-timeout", host_timeout, least=1) or _launcher.Settings.timeout,
+        tpu_slice=_launcher.slice_name(*place, os.environ) if _runtime.has_tpu() else "",
         stall=max(_STALL, timeouts.hang, timeouts.start),
         launch=_launcher.launch_name(os.environ, arguments),
     )
-    if rendezvous is None:
-        status, job = _launcher.run_alone(settings, program, hooks)
-        if job.restarts:
-            _status.print_status(job, stderr=True)
-        raise typer.Exit(status)
-    raise typer.Exit(_launcher.run_on_cluster(settings, program, rendezvous, address, hooks))
+    with contextlib.closing(_launcher.Console()) as console:
+        program = _launcher.Program(
+            own, console, timeouts, _FURTHEST[spare], None, _checkpointing.SALVAGE
+        )
+        if rendezvous is None:
+            status, job = _launcher.run_alone(settings, program, hooks)
+            if job.restarts:
+                console.write(_status.describe(job))
+        else:
+            status = _launcher.run_on_cluster(settings, program, rendezvous, address, hooks)
+    raise typer.Exit(status if status in _NO_FAILURES else failure_status or status)
 
 
 Rendezvous = Annotated[str, typer.Argument(metavar="DIR", help="The job's --rendezvous.")]
@@ -225,9 +237,4 @@ def _metrics_address(text: str) -> tuple[str, int]:
 
 
 def _say(news: str) -> None:
-    _terminal.say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} muster: {news}", stderr=True)
-
-
-def _echo(process: int, line: str) -> None:
-    sys.stdout.buffer.write(f"[{process}] {line}\n".encode())
-    sys.stdout.buffer.flush()
+    _terminal.say(f"muster: {news}", stderr=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import datetime
-import functools
+import io
 import pathlib
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import typer
 
 from muster.cli import _terminal
 from muster.launcher import _internal as _launcher
+from muster.runtime._internal import printable
 
 _MOST_NAMES, _MOST_EVENTS = 16, 20
 _EXIT_CODES = {"finished": 0, "failed": 1, "silent": 4, "preempted": 143}  # Otherwise 3.
@@ -36,7 +37,7 @@ def status(
     if as_json:
         _terminal.print_json(dataclasses.asdict(job))
     else:
-        print_status(job)
+        print(describe(job), end="")
     if figure:
         from muster.cli import _figure
 
@@ -45,8 +46,13 @@ def status(
         raise typer.Exit(_EXIT_CODES.get(job.state, 3))
 
 
-def print_status(job: _launcher.JobStatus, stderr: bool = False) -> None:
-    say = functools.partial(_terminal.say, stderr=stderr)
+def describe(job: _launcher.JobStatus) -> str:
+    console, text = _terminal.console(), io.StringIO()
+    console.width, console.file = console.width, text  # The terminal may have closed.
+
+    def say(line: str) -> None:
+        console.print(printable(line), soft_wrap=True)
+
     state = f"failed with status {job.exit_status}" if job.state == "failed" else job.state
     step = "" if job.step is None else f", at step {job.step}"
     say(f"State: {state}{step}{job.message and ': '}{job.message}")
@@ -62,18 +68,17 @@ def print_status(job: _launcher.JobStatus, stderr: bool = False) -> None:
         )
     if job.restarts:
         parts = list(job.restarts[0].seconds_lost)
-        _terminal.print_table(
-            ["at", "step", "restored", "hosts", *parts, "lost s", "host", "cause"],
-            map(_row, job.restarts),
-            stderr,
-        )
+        headers = ["at", "step", "restored", "hosts", *parts, "lost s", "host", "cause"]
+        console.print(_terminal.table_of(headers, map(_row, job.restarts)))
     if job.skipped_batches:
         say(f"Skipped batches: {job.skipped_batches}")
     for event in job.stragglers:
         say(f"Straggler: {event['message']}")
     if events := job.events[-_MOST_EVENTS:]:
         say(f"Events (the last {len(events)} of {len(job.events)}):")
-        _terminal.print_table(["time", "event", "step", "message"], map(_event_row, events), stderr)
+        headers = ["time", "event", "step", "message"]
+        console.print(_terminal.table_of(headers, map(_event_row, events)))
+    return text.getvalue()
 
 
 def _event_row(event: dict[str, Any]) -> list[object]:

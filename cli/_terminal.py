@@ -40,15 +40,17 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[object]], stderr: bool = False
-) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    console().print(table_of(headers, rows))
+
+
+def table_of(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> rich.table.Table:
     table = rich.table.Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*("-" if cell is None else printable(cell) for cell in row))
-    console(stderr).print(table)
+    return table
 
 
 def progress(*columns: rich.progress.ProgressColumn) -> rich.progress.Progress:

@@ -4,14 +4,13 @@ metadata:
   name: train
 spec:
   parallelism: 17 # One stands by.
-  backoffLimit: 100
+  backoffLimit: 2147483647 # Every pod that ends for another reason is replaced.
+  # A pod on an unreachable node ends only once the node is deleted, or has the taint
+  # node.kubernetes.io/out-of-service. Until then the standby has its seat.
   podFailurePolicy:
     rules:
-      - action: Ignore # Replace the pod of a node that is lost.
-        onPodConditions:
-          - { type: DisruptionTarget, status: "True" }
-      - action: FailJob # Muster has given up. 137 may be a launcher that was killed.
-        onExitCodes: { operator: NotIn, values: [137] }
+      - action: FailJob # Muster has given up.
+        onExitCodes: { containerName: train, operator: In, values: [42] }
   template:
     spec:
       restartPolicy: Never
@@ -28,6 +27,7 @@ spec:
             - --address=$(POD_IP)
             - --restarts=100
             - --hang-timeout=600
+            - --failure-status=42
             - train.py
           env:
             - name: POD_IP

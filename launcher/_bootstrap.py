@@ -9,6 +9,7 @@ This file is run by path and imports no JAX, so that scripts can configure it fi
 import ast
 import builtins
 import contextlib
+import fcntl
 import importlib.machinery
 import importlib.util
 import json
@@ -17,6 +18,7 @@ import pathlib
 import runpy
 import select
 import sys
+import termios
 import types
 from collections.abc import Iterator
 
@@ -147,5 +149,8 @@ def _main(arguments: list[str], launcher: LauncherLink) -> None:
 
 if __name__ == "__main__":
     sys.modules[_MODULE] = sys.modules[__name__]
+    if os.isatty(0):  # Only the shell's foreground job may read from its controlling terminal.
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(0, termios.TIOCNOTTY)
     launcher = LauncherLink(*map(int, sys.argv[1:7]))
     _main(sys.argv[7:], launcher)

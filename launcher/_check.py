@@ -1,12 +1,15 @@
 """`--check`: the user's own test of this host."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import signal
 import tempfile
+import threading
 from collections.abc import Awaitable, Callable
 
+from muster.launcher import _family
 from muster.launcher._records import CheckState
 
 _AGAIN = 30.0  # Seconds between the checks of a host that stands aside.
@@ -68,17 +71,23 @@ async def run_command(command: str, timeout: float, given: bytes = b"") -> tuple
     try:
         with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as output:
             os.pwrite(source.fileno(), given, 0)
-            child = await asyncio.create_subprocess_shell(
-                command, stdin=source, stdout=output, stderr=output, process_group=0
+            child = _family.start(
+                command, shell=True, stdin=source, stdout=output, stderr=output, process_group=0
             )
+            _family.put_mark(child.pid, mark := _family.new_mark())
+            ended = concurrent.futures.Future[int]()
+            ended.set_running_or_notify_cancel()
+            waiter = lambda: ended.set_result(_family.wait(child))  # noqa: E731
+            threading.Thread(target=waiter, daemon=True).start()
             try:
-                status = await asyncio.wait_for(child.wait(), timeout)
+                status = await asyncio.wait_for(asyncio.wrap_future(ended), timeout)
                 problem = f"exited with status {status}" if status else ""
             except TimeoutError:
                 problem = f"took more than {timeout:g} s"
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)
+                _family.kill_marked(mark)
             output.seek(max(0, output.seek(0, os.SEEK_END) - _MOST_BYTES))
             return problem, output.read().decode(errors="backslashreplace").splitlines()
     except OSError as error:

@@ -1,7 +1,6 @@
 """This host's processes and their spare, behind calls that never block the launcher."""
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
 import json
@@ -13,7 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from muster.launcher._local_job import Assignment, FailedProcess, LocalJob, Output, Timeouts
+from muster.launcher._local_job import Assignment, FailedProcess, LocalJob, Timeouts
+from muster.launcher._output import Console
 from muster.launcher._records import Cause, Gauges, Marks, Outcome
 from muster.runtime._internal import (
     LOOPBACK,
@@ -30,7 +30,6 @@ from muster.runtime._internal import (
 # All in seconds.
 _POLL = 0.02
 _TO_CLOSE = 30.0
-_TO_PRINT = 1.0  # For the launcher's own lines, before an attempt starts without them.
 
 KeeperState = Literal["running", "stopping", "ready"]
 
@@ -39,29 +38,13 @@ class Program(NamedTuple):
     """What this host's processes run, in every attempt."""
 
     arguments: Sequence[str]  # For `python`.
-    output: Output
+    console: Console
     timeouts: Timeouts
     furthest: Point | None  # How far a spare may run. None means that there is no spare.
     environment: Mapping[str, str] | None = None
     # For `python`: a program that gets what the processes have reported as their "run", and puts
     # the newest step of each into its store.
     salvage: Sequence[str] = ()
-
-
-class Printer:
-    """Prints the launcher's lines from a thread, since a full pipe must not stop the heartbeats."""
-
-    def __init__(self, write: Callable[[str], None]) -> None:
-        self._write, self._thread = write, concurrent.futures.ThreadPoolExecutor(1)
-
-    def say(self, text: str) -> None:
-        self._thread.submit(self._write, text)
-
-    def catch_up(self) -> None:
-        concurrent.futures.wait([self._thread.submit(lambda: None)], _TO_PRINT)
-
-    def close(self) -> None:
-        self._thread.shutdown()
 
 
 class Keeper(Protocol):
@@ -105,7 +88,6 @@ class ProcessKeeper:
         processes: int,
         alone: bool,
         changed: Callable[[], None],
-        printer: Printer,
         prepare: Callable[[], object],
     ) -> None:
         """A host that is `alone` has the whole job, so it knows its place in every attempt.
@@ -116,7 +98,7 @@ class ProcessKeeper:
         # What each process has said of its runs, by its index on this host and their directory.
         self.runs: dict[tuple[int, str], dict[str, Any]] = {}
         self._program, self._processes, self._alone = program, processes, alone
-        self._changed, self._printer, self._say = changed, printer, printer.say
+        self._changed, self._say = changed, program.console.say
         # On a cluster the rest of a script's set-up needs hosts that are not known in advance.
         limit = Point.MANAGER if alone else Point.INITIALIZE
         self._furthest = program.furthest and min(program.furthest, limit)
@@ -137,6 +119,7 @@ class ProcessKeeper:
         self.under_way = self._uploading = False
         self._outcome = Outcome()
         self._events = collections.deque[dict[str, Any]]()
+        program.console.on_loss = self._note_loss
 
     def outcome(self) -> Outcome:
         holds = not all(run["is_stored"] for run in list(self.runs.values()))
@@ -151,6 +134,9 @@ class ProcessKeeper:
 
     def take_events(self) -> list[dict[str, Any]]:
         return [self._events.popleft() for _ in range(len(self._events))]
+
+    def _note_loss(self, text: str) -> None:
+        self._hear(0, "event", {"event": "output_lost", "message": text})
 
     def ask_for_hang_report(self, seconds: float) -> None:
         for page in self._pages[:1]:
@@ -222,8 +208,6 @@ class ProcessKeeper:
 
     def _begin(self, place: Assignment, reached: int | None, last: bool) -> None:
         try:
-            # The line that says why the job restarts belongs before the lines of the new attempt.
-            self._printer.catch_up()
             self._job = self._take_spare(place) or self._new_job(None, place)
             self._pages = self._job.progress_pages
             arguments = (self._job, place, -1 if reached is None else reached, last)
@@ -365,7 +349,7 @@ class ProcessKeeper:
             self._job.send_signal(number)
 
     def close(self) -> None:
-        self._ending = True
+        self._ending, self._program.console.on_loss = True, self._say
         self.stop()
         self._later(self._drop_spare)
         self._work.put(None)

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple, Self
 
-from muster.launcher import _bootstrap
+from muster.launcher import _bootstrap, _family, _pipes
+from muster.launcher._output import Console
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import HANG_STATUS, LOOPBACK, Notice, Point, ProgressPage, printable
 
@@ -23,7 +24,14 @@ _FOR_MONITORS = 8.0  # Seconds past the start timeout in which they can say wher
 # What a process reports once. Its monitor reports a "cause".
 _NEWS = ("ends", "held", "invites", "raises", "cause", "parked")
 
-Output = Callable[[int, str], None]
+_GUARD = """
+trap '' HUP INT QUIT TERM USR1 USR2 ALRM PIPE TSTP TTIN TTOU
+read _ || "$@"
+kill -s KILL 0
+"""
+
+# Gets a process's index, and one of its lines. A console also gives process 0 its input.
+Output = Callable[[int, str], None] | Console
 # Gets every other report, as the process's index on this host, the kind and the value.
 Listener = Callable[[int, str, Any], None]
 
@@ -135,7 +143,7 @@ class LocalJob:
         self.progress_pages: list[ProgressPage] = []
         self._pages: list[int] = []
         self._place, self._timeouts = place, timeouts
-        self._children: list[subprocess.Popen[str]] = []
+        self._children: list[subprocess.Popen[bytes]] = []
         self._readers: list[threading.Thread] = []
         # What the processes have reported, by kind and then by process, in order of arrival.
         self._news: dict[str, dict[int, Any]] = {kind: {} for kind in _NEWS}
@@ -152,10 +160,10 @@ class LocalJob:
             address = whole and stack.enter_context(_runtime.reserve_port(LOOPBACK))
             # The guard leads the job's process group, and kills it when its input closes, which
             # happens however this process ends.
+            self._mark = _family.new_mark()
+            sweep = [sys.executable, "-I", "-S", _family.__file__, str(self._mark)]
             self._guard = subprocess.Popen(
-                ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"],
-                stdin=subprocess.PIPE,
-                process_group=0,
+                ["/bin/sh", "-c", _GUARD, "sh", *sweep], stdin=subprocess.PIPE, process_group=0
             )
             stack.callback(self._end)
             reports, report = os.pipe()
@@ -207,31 +215,35 @@ class LocalJob:
                     return self._note(index, "ends", HANG_STATUS)
 
     def _spawn(self, index: int, command: list[str], env: dict[str, str], fds: list[int]) -> None:
-        child = subprocess.Popen(
+        child = _family.start(
             command,
             env=env,
-            stdin=subprocess.DEVNULL,
+            stdin=None if index == 0 and isinstance(self._output, Console) else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            errors="backslashreplace",
             pass_fds=fds,
             process_group=self._guard.pid,
         )
         self._children.append(child)
+        _family.put_mark(child.pid, self._mark)
         self._readers.append(_start(self._read_output, index, child.stdout))
-        _start(lambda: self._note(index, "ends", child.wait()))
+        _start(lambda: self._note(index, "ends", _family.wait(child)))
 
-    def _read_output(self, index: int, lines: IO[str]) -> None:
-        with lines:
-            for line in lines:
+    def _read_output(self, index: int, pipe: IO[bytes]) -> None:
+        shows_prompts = isinstance(self._output, Console) and self._output.is_interactive
+        with pipe:
+            for piece in _pipes.pieces(pipe, shows_prompts):
                 with self._printing:
-                    self._deliver(index, line.removesuffix("\n"))
+                    self._deliver(index, piece)
 
-    def _deliver(self, index: int, line: str) -> None:
+    def _deliver(self, index: int, piece: str) -> None:
         if self._kept is not None:
-            return self._kept.append((index, line))
-        with contextlib.suppress(BrokenPipeError):
-            self._output(self._first + index, line)
+            self._kept.append((index, piece))
+        elif isinstance(self._output, Console):
+            self._output.echo(self._first + index, piece)
+        else:
+            with contextlib.suppress(BrokenPipeError):
+                self._output(self._first + index, piece.strip("\r\n"))
 
     def _read_reports(self, descriptor: int) -> None:
         with open(descriptor) as lines:
@@ -344,9 +356,11 @@ class LocalJob:
     def _end(self) -> None:
         self._own_ends = len(self._news["ends"])
         self.send_signal(signal.SIGKILL)  # Reaches those that have left the group, too.
+        _family.kill_marked(self._mark)
         self._guard.communicate(b"\n")
         for child in self._children:
             child.wait()
+        _family.end_all(self._mark)
         for reader in self._readers:
             reader.join(_LAST_WORDS)
 

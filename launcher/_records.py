@@ -44,6 +44,7 @@ class Settings:
     grow: bool = False
     alone: bool = False  # The whole job is on this machine, with no rendezvous.
     timeout: float = 3.0  # Seconds of silence after which a host is given up.
+    tpu_slice: str = ""
     stall: float = 600.0  # The least seconds without a new step that count as a stall.
     launch: str = ""  # The scheduler's name for this launch of the job, if it has one.
 
@@ -51,7 +52,8 @@ class Settings:
     def shape(self) -> str:
         """What all launchers of a job must agree on."""
         hosts = f"{self.least}:{self.most}" if self.least < self.most else self.most
-        return f"--hosts {hosts} -n {self.processes} --host-timeout {self.timeout:g} {self.script}"
+        flags = f"--hosts {hosts} -n {self.processes} --host-timeout {self.timeout:g}"
+        return f"{flags} {self.script}{self.tpu_slice and ' on the TPU slice '}{self.tpu_slice}"
 
     @property
     def crowd_timeout(self) -> float:

@@ -7,12 +7,15 @@ it has nobody to talk to, it opens no socket for that.
 import asyncio
 import contextlib
 import hashlib
+import os
 import pathlib
 import signal
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from muster.launcher import _family
 from muster.launcher._agreement import (
     ENDING,
     Herald,
@@ -22,6 +25,7 @@ from muster.launcher._agreement import (
     MemoryFiles,
     Network,
     NoNetwork,
+    Outage,
     RendezvousFiles,
     RendezvousLog,
     StoredFiles,
@@ -32,10 +36,14 @@ from muster.launcher._agreement import (
 )
 from muster.launcher._cache import CompilationCache
 from muster.launcher._check import Check, Probe
-from muster.launcher._keeper import Printer, ProcessKeeper, Program
+from muster.launcher._keeper import ProcessKeeper, Program
 from muster.launcher._records import Settings
 from muster.launcher._status import JobStatus, StatusReader, status_of
 from muster.runtime._internal import SECRET, Clock, cache_variables
+
+_TO_JOIN = 300.0  # Seconds for which the store may fail a launcher that is joining.
+
+T = TypeVar("T")
 
 
 def launch_name(environ: Mapping[str, str], arguments: Sequence[str]) -> str:
@@ -51,7 +59,6 @@ def launch_name(environ: Mapping[str, str], arguments: Sequence[str]) -> str:
 class Hooks(NamedTuple):
     """What a launcher calls, besides its program."""
 
-    say: Callable[[str], None]
     # Gives back the RAM of a "run" that a process has reported, once the job has finished. With
     # True, the job has gone on without this host, and so has no need of anything in it.
     release: Callable[[dict[str, Any], bool], None]
@@ -81,6 +88,9 @@ async def _run(
 ) -> int:
     """`address` is where other launchers reach this one, or None if there are none."""
     loop, task, launcher = asyncio.get_running_loop(), asyncio.current_task(), None
+    say = program.console.say
+    if os.getpid() == 1:
+        _family.reap_orphans()
 
     def on_signal(number: int) -> None:
         if launcher:
@@ -95,27 +105,25 @@ async def _run(
     for number in _forwarded_signals():
         loop.add_signal_handler(number, on_signal, number)
     async with contextlib.AsyncExitStack() as stack:
-        printer = stack.enter_context(contextlib.closing(Printer(hooks.say)))
         try:
-            keys = Keys(await job_secret(files, settings.jitter()), settings)
+            secret = await _patiently(lambda: job_secret(files, settings.jitter()), say)
+            keys = Keys(secret, settings)
             network = Network(address, keys.job) if address else NoNetwork()
             log, me = RendezvousLog(files, keys), network.me
             stack.callback(network.close)
-            entry = await join(log, settings, me, printer.say)
+            entry = await _patiently(lambda: join(log, settings, me, say), say)
         except asyncio.CancelledError as signalled:
             return 128 + int(signalled.args[0])
-        variables, prepare = _open_cache(stack, settings, files, keys, printer.say)
+        variables, prepare = _open_cache(stack, settings, files, keys, say)
         variables |= {**(program.environment or {}), SECRET: keys.for_processes(entry.job)}
         program = program._replace(environment=variables)
-        keeper = ProcessKeeper(
-            program, settings.processes, settings.alone, changed, printer, prepare
-        )
+        keeper = ProcessKeeper(program, settings.processes, settings.alone, changed, prepare)
         stack.push_async_callback(asyncio.to_thread, keeper.close)
-        check = stack.enter_context(contextlib.closing(Check(hooks.check, printer.say, changed)))
+        check = stack.enter_context(contextlib.closing(Check(hooks.check, say, changed)))
         if hooks.metrics:
             stack.enter_context(_serve_metrics(hooks.metrics, files, keeper))
-        herald = Herald(log, settings, hooks.on_event, printer.say)
-        parts = log, keeper, check, herald, network.send, printer.say, Clock()
+        herald = Herald(log, settings, hooks.on_event, say)
+        parts = log, keeper, check, herald, network.send, say, Clock()
         launcher = Launcher(settings, me, entry, *parts)
         stack.callback(asyncio.create_task(network.serve(launcher.receive)).cancel)
         status = await launcher.run()
@@ -125,6 +133,18 @@ async def _run(
             for run in keeper.runs.values():
                 hooks.release(run, not launcher.has_seat)
         return status
+
+
+async def _patiently(request: Callable[[], Awaitable[T]], say: Callable[[str], None]) -> T:
+    deadline, pause = time.monotonic() + _TO_JOIN, 0.5
+    while True:
+        try:
+            return await request()
+        except Outage as error:
+            if time.monotonic() > deadline:
+                raise
+            say(f"cannot use the rendezvous directory, for now: {error}")
+            await asyncio.sleep(pause := min(2 * pause, 30))
 
 
 def _serve_metrics(

@@ -9,6 +9,7 @@ import jax
 from absl import logging
 
 from muster.runtime import (
+    _collectives,
     _compilation,
     _identity,
     _jax,
@@ -22,6 +23,7 @@ from muster.runtime._checks import check_integer
 from muster.runtime._link import Point
 
 _LOOPBACKS = (_rendezvous.LOOPBACK, "localhost")
+_LEFT_BEHIND, _A_MONTH = 300, 30 * 86400  # Seconds.
 _HEAD_START = 10.0  # Seconds for the coordinator to listen. Any further wait is left to JAX.
 
 
@@ -90,11 +92,14 @@ def initialize(
         raise ValueError(f"No launcher was found to supply {missing}. Pass it to initialize().")
 
     _check_in_time()
+    takes_all = False
     if launch and not _jax.on_cloud_tpu() and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         gpus = _launchers.local_gpus(launch, _launchers.visible_gpus(launch))
-        jax_kwargs.setdefault("local_device_ids", gpus)
+        takes_all = jax_kwargs.setdefault("local_device_ids", gpus) is None
     with launch.meet() if launch and not address else _rendezvous.given(address or "") as address:
         _connect(address.strip(), size, rank, launch, jax_kwargs)
+    if launch and takes_all and (service := _jax.coordinator()):
+        _collectives.refuse_a_shared_gpu(service, launch)
     return Initialization(True, f"this is process {rank} of {size}, at {address}", launcher)
 
 
@@ -176,6 +181,13 @@ def _start(
     if not any(name.startswith("mtls_") for name in jax_kwargs):
         jax_kwargs = jax_kwargs | _identity.coordinator_credentials()
     hub = _rendezvous.LOOPBACK if bound in _LOOPBACKS else bound if is_only_address else ""
-    with _monitored.failing_fast(bind=hub):
+    with _monitored.failing_fast(bind=hub) as is_monitored:
+        if is_monitored and "shutdown_timeout_seconds" not in jax_kwargs:
+            # JAX would abort a process that works on after the others. The monitor ends only one
+            # that waits for them.
+            jax_kwargs = jax_kwargs | {"shutdown_timeout_seconds": _A_MONTH}
+            _monitored.progress_page.left_behind_after = _LEFT_BEHIND
         jax.distributed.initialize(address, size, rank, **jax_kwargs)
+    if service := _jax.coordinator():
+        _collectives.give_gloo_an_address(service)
     _compilation.decide_before_compiling()

@@ -1,5 +1,6 @@
 """All that Muster's other packages may use of `runtime`, beyond its public names."""
 
+from muster.runtime._buckets import BucketLayout, layout_of, s3_settings
 from muster.runtime._checks import check_integer, check_seconds
 from muster.runtime._compilation import cache_variables
 from muster.runtime._devices import slice_of
@@ -15,6 +16,7 @@ from muster.runtime._jax import (
     backend_started,
     coordinator,
     has_preemption_service,
+    has_tpu,
     is_connected,
     is_single_device_sharding,
     is_whole_program,
@@ -72,6 +74,7 @@ from muster.runtime._stores import (
     StoreRequest,
     absent_version,
     describe_store_error,
+    is_there_after_all,
     store_root,
     store_spec,
 )

@@ -9,8 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import api, array, cloud_tpu_init, compilation_cache, core, distributed, xla_bridge
+from jax._src import (
+    api,
+    array,
+    cloud_tpu_init,
+    compilation_cache,
+    core,
+    distributed,
+    hardware_utils,
+    xla_bridge,
+)
 from jax._src.interpreters import pxla
+from jax._src.lib import _jax as jaxlib
 
 ServiceError = jax.errors.JaxRuntimeError
 PlainArray: Any = array.ArrayImpl  # Testing for it is far faster than `isinstance(x, jax.Array)`.
@@ -135,6 +145,29 @@ def backend_started() -> bool:
 
 def may_use_tpu() -> bool:
     return importlib.util.find_spec("libtpu") is not None
+
+
+def has_tpu() -> bool:
+    """Whether a process of this host would compute on one."""
+    is_wanted = "tpu" in (option("jax_platforms") or "tpu") and may_use_tpu()
+    return is_wanted and hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def may_use_gpu() -> bool:
+    is_wanted = {"", "cuda", "gpu", "rocm"} & {*(option("jax_platforms") or "").split(",")}
+    return bool(is_wanted) and importlib.util.find_spec("jax_plugins") is not None
+
+
+def bind_gloo(address: Callable[[], str | None]) -> None:
+    """Has the CPU back end's collectives use that address, if there is one when it starts."""
+
+    def make_client() -> Any:
+        client = distributed.global_state.client
+        if client and option("jax_cpu_collectives_implementation") == "gloo" and (own := address()):
+            return xla_bridge.make_cpu_client(jaxlib.make_gloo_tcp_collectives(client, own))
+        return xla_bridge.make_cpu_client()
+
+    xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
 def on_cloud_tpu() -> bool:

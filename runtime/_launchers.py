@@ -15,6 +15,8 @@ from muster.runtime._rendezvous import EXPLICIT_REMEDY, Meeting
 
 Environment = Mapping[str, str]
 
+GPU_VARIABLES = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # The batch script, and salloc's own shell.
 
 
@@ -46,7 +48,7 @@ def detect(environ: Environment) -> Launch | None:
 
 def visible_gpus(launch: Launch) -> int | None:
     """How many GPUs this process can see, or None if that is unknown."""
-    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+    for name in GPU_VARIABLES:
         if name in os.environ:
             return len([gpu for gpu in os.environ[name].split(",") if gpu.strip()])
     return launch.gpus_on_node or len(glob.glob("/dev/nvidia[0-9]*")) or None

@@ -220,7 +220,7 @@ def start_monitor_for_launcher() -> None:
 
 
 @contextlib.contextmanager
-def failing_fast(bind: str) -> Iterator[None]:
+def failing_fast(bind: str) -> Iterator[bool]:
     """Around the start of JAX's distributed system. Afterwards, one failure ends every process."""
     if os.environ.get("MUSTER_FAIL_FAST", "").strip() != "0":
         start_monitor()
@@ -228,7 +228,7 @@ def failing_fast(bind: str) -> Iterator[None]:
         _link.fails_fast = True
     if link := _link:
         link.bind = bind
-    yield
+    yield bool(link and link.fails_fast)
     if link:
         with _lock:
             link.follow_job(_FOR_HUB)

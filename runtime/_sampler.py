@@ -25,7 +25,7 @@ _PERIOD = 0.1  # Seconds, on average. It varies, so that it cannot fall in step 
 _GLANCE = 0.0005  # Seconds in which a main thread that only waits for the GIL shows that it runs.
 _FEWEST_STEPS, _MOST_SAMPLES = 6, 10_000  # In a batch.
 _UNUSUAL = 1.5  # A step that takes this many times the median has had extra work, such as logging.
-_FUTEX = {"x86_64": b"202", "aarch64": b"98"}[os.uname().machine]
+_FUTEX = {"x86_64": b"202", "ppc64le": b"221"}.get(os.uname().machine, b"98")
 _WAITS_FOR_PEERS = re.compile(r"/(jax|numpy|orbax)/")
 
 
@@ -45,7 +45,7 @@ class Sampler:
         self._thread = main.ident or 0
         self._clock = time.pthread_getcpuclockid(self._thread)
         self._call = f"/proc/self/task/{main.native_id}/syscall"
-        self._seen = 0, 0.0
+        self._seen, self._worked = (0, 0.0), time.monotonic()
         self._places: list[str | None] = []
         self._stretches: list[_Stretch] = []
 
@@ -54,7 +54,11 @@ class Sampler:
 
     def sample(self, processes: int) -> Batch | None:
         (step, since), self._seen = self._seen, (self._page.step, self._page.progressed)
-        if not since or self._page.pauses:
+        place, now, page = self._working_place(), time.monotonic(), self._page
+        if place or page.pauses or page.last_uploads or since != self._seen[1]:
+            self._worked = now
+        page.waiting = now - self._worked
+        if not since or page.pauses:
             self._places = []
             return None
         if since != self._seen[1]:
@@ -63,7 +67,7 @@ class Sampler:
                 self._stretches.append(_Stretch(seconds, steps, self._places))
             self._places = []
         if len(self._places) < _MOST_SAMPLES:
-            self._places.append(self._working_place())
+            self._places.append(place)
         steps = sum(stretch.steps for stretch in self._stretches)
         seconds = sum(stretch.steps * stretch.seconds for stretch in self._stretches)
         if steps < _FEWEST_STEPS or seconds < 1.5 * ping_seconds(processes):

@@ -1,13 +1,15 @@
 """Small files in a directory or a bucket that all hosts see, through tensorstore."""
 
 import asyncio
+import contextlib
 import functools
 import os
+import pathlib
 import re
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
-from etils import epath
+from muster.runtime._buckets import s3_settings
 
 _DRIVERS = {"gs": "gcs", "s3": "s3"}
 _ANNOTATIONS = re.compile(r" \[[a-z_ ]+=.*", re.DOTALL)
@@ -20,6 +22,8 @@ def store_root(what: str, directory: str | os.PathLike[str]) -> str:
     text = os.fspath(directory)
     scheme, is_url, rest = text.partition("://")
     if scheme in _DRIVERS and is_url and rest.strip("/"):
+        from etils import epath
+
         return str(epath.Path(text))
     if is_url or not text.strip() or scheme.startswith(("gs:/", "s3:/")):
         raise ValueError(
@@ -46,9 +50,23 @@ def store_spec(url: str, zonal: bool = False) -> dict[str, Any]:
         spec["driver"] = os.environ.get("TENSORSTORE_GCS_BACKEND") or (
             "gcs_grpc" if zonal else "gcs"
         )
-    if scheme == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL")):
-        spec["endpoint"] = endpoint
+    if scheme == "s3" and (settings := s3_settings()).endpoint:
+        spec |= {"endpoint": settings.endpoint, "aws_region": settings.region}
     return spec
+
+
+def is_there_after_all(root: str, path: str) -> bool:
+    """For a name that a file system has just reported missing.
+
+    An NFS client remembers that for up to a minute, unless it sees that the folder has changed. It
+    asks the server about a folder whenever one is opened.
+    """
+    whole = pathlib.Path(root, path)
+    with contextlib.suppress(OSError):
+        for folder in whole.parents[: path.count("/") + 2][::-1]:
+            with contextlib.suppress(PermissionError):
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    return os.path.exists(whole)
 
 
 class StoreRequest(Generic[T]):

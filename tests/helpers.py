@@ -5,6 +5,7 @@ import logging
 import os
 import pathlib
 import runpy
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -128,3 +129,18 @@ def need(available, what):
     """Skips visibly where something is missing, but fails in CI, which installs everything."""
     if not available:
         (pytest.fail if os.environ.get("MUSTER_REQUIRE_ALL") else pytest.skip)(f"needs {what}")
+
+
+def tool(name):
+    found = shutil.which(name, path=f"{os.environ.get('MUSTER_TOOLS', '')}:{os.environ['PATH']}")
+    need(found, f"{name}, as .ci/run installs it")
+    return found
+
+
+@contextlib.contextmanager
+def running(*arguments, **how):
+    with subprocess.Popen([*map(str, arguments)], **{"stdin": subprocess.DEVNULL} | how) as child:
+        try:
+            yield child
+        finally:
+            child.kill()

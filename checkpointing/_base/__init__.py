@@ -14,7 +14,6 @@ from muster.checkpointing._base._errors import (
     Unreachable,
 )
 from muster.checkpointing._base._files import ABSENT, Store, store_root
-from muster.checkpointing._base._gcs import BucketLayout
 from muster.checkpointing._base._options import (
     CheckpointManagerOptions,
     LocalCheckpointOptions,

@@ -9,7 +9,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 import fsspec.asyn
@@ -18,6 +18,8 @@ from absl import logging
 from muster.checkpointing._base import _gcs
 from muster.checkpointing._base._errors import CheckpointError, Conflict, Damage, Unreachable
 from muster.runtime import _internal as _runtime
+
+T = TypeVar("T")
 
 ABSENT = _runtime.absent_version()
 
@@ -55,6 +57,7 @@ class Store:
     def __init__(self, root: str, timeout: float) -> None:
         self.root, self.timeout = root, min(timeout, 1e9)
         self.is_remote = "://" in root
+        self._opened: _runtime.KeyValueStore | None = None
         if self.is_remote:
             _keep_fsspec_working_at_exit()
 
@@ -65,10 +68,8 @@ class Store:
         return _runtime.store_spec(self.url(directory), self.layout.zonal)
 
     @functools.cached_property
-    def layout(self) -> _gcs.BucketLayout:
-        if not self.root.startswith("gs://"):
-            return _gcs.BucketLayout()
-        return _gcs.layout_of(self._filesystem(), self.root.split("/")[2], self.timeout)
+    def layout(self) -> _runtime.BucketLayout:
+        return _runtime.layout_of(self.root, self.timeout)
 
     def remove_empty_folders(self, path: str) -> None:
         """In a hierarchical bucket, they would pile up and slow every listing down."""
@@ -107,15 +108,24 @@ class Store:
         return _runtime.StoreRequest(future, self.timeout, lambda result: result).result()
 
     def _kvstore(self) -> _runtime.KeyValueStore:
-        return _runtime.KeyValueStore(self.spec(""), self.timeout)
+        self._opened = self._opened or _runtime.KeyValueStore(self.spec(""), self.timeout)
+        return self._opened
+
+    def _looking(self, path: str, look: Callable[[], T], is_found: Callable[[T], Any] = bool) -> T:
+        with self.errors(path):
+            found = look()
+            if is_found(found) or self.is_remote:
+                return found
+            return look() if _runtime.is_there_after_all(self.root, path) else found
 
     def read(self, path: str, part: slice | None = None) -> bytes | None:
         return self.read_with_version(path, part)[0]
 
     def read_with_version(self, path: str, part: slice | None = None) -> tuple[bytes | None, bytes]:
         """The content, and a version to pass to `write`."""
-        with self.errors(path):
-            return self._kvstore().read(path, part).result()
+        return self._looking(
+            path, lambda: self._kvstore().read(path, part).result(), lambda r: r[0] is not None
+        )
 
     def files(self, path: str) -> dict[str, Any]:
         """Everything below a directory. In an object store, each has a stamp for `delete_if`."""
@@ -143,17 +153,23 @@ class Store:
         # Not epath: its listings are cached, and so would miss what tensorstore has written. And
         # not by URL, in which fsspec takes "::" for a chain of file systems.
         protocol = self.root.partition("://")[0] if self.is_remote else "file"
-        return fsspec.filesystem(protocol, use_listings_cache=False)
+        options: dict[str, Any] = {}
+        if protocol == "s3":
+            region, endpoint = _runtime.s3_settings()
+            options = {"endpoint_url": endpoint, "client_kwargs": {"region_name": region}}
+        return fsspec.filesystem(protocol, use_listings_cache=False, **options)
 
     def entries(self, path: str = "") -> dict[str, bool]:
         """The names in a directory, in order, and whether each is a directory too."""
-        with self.errors(path):
-            try:
-                if not self.is_remote:
-                    return dict(sorted((e.name, e.is_dir()) for e in os.scandir(self.url(path))))
-                found = self._filesystem().ls(self.url(path), detail=True, timeout=self.timeout)
-            except FileNotFoundError:
-                return {}
+        return self._looking(path, lambda: self._entries(path))
+
+    def _entries(self, path: str) -> dict[str, bool]:
+        try:
+            if not self.is_remote:
+                return dict(sorted((e.name, e.is_dir()) for e in os.scandir(self.url(path))))
+            found = self._filesystem().ls(self.url(path), detail=True, timeout=self.timeout)
+        except FileNotFoundError:
+            return {}
         names = ((entry["name"].rstrip("/"), entry["type"] == "directory") for entry in found)
         return dict(sorted((posixpath.basename(name), is_folder) for name, is_folder in names))
 
@@ -162,8 +178,7 @@ class Store:
 
     def keys(self, path: str) -> list[str]:
         """The files below a directory, in one request."""
-        with self.errors(path):
-            return self._kvstore().keys(path).result()
+        return self._looking(path, lambda: self._kvstore().keys(path).result())
 
     def remove(self, path: str) -> None:
         """Deletes one file, if it exists."""
@@ -216,7 +231,15 @@ class Store:
     def rename(self, old: str, new: str) -> None:
         """On a file system only."""
         with self.changing(old) as path:
-            os.rename(path, self.url(new))
+            try:
+                os.rename(path, self.url(new))
+            except OSError as error:
+                if error.errno != errno.EMFILE:
+                    raise
+                raise CheckpointError(
+                    f"{self.root} cannot rename a folder, which is how gcsfuse answers for a flat "
+                    "bucket. Pass the bucket's gs:// URL in place of the mount"
+                ) from error
             parent = os.open(os.path.dirname(self.url(new)), os.O_RDONLY)
             try:
                 os.fsync(parent)

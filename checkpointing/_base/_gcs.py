@@ -1,31 +1,10 @@
-"""The kinds of GCS bucket that need more than plain objects: hierarchical and zonal ones."""
+"""The folders of a hierarchical GCS bucket, which outlive their objects."""
 
 import contextlib
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 from muster.checkpointing._base._parallel import in_parallel
-
-_layouts: dict[str, "BucketLayout"] = {}
-
-
-class BucketLayout(NamedTuple):
-    hierarchical: bool = False  # Its folders outlive their objects.
-    zonal: bool = False  # It takes writes only over gRPC, and cannot copy an object.
-
-
-def layout_of(filesystem: Any, bucket: str, timeout: float) -> BucketLayout:
-    if bucket not in _layouts:
-        try:
-            request = "GET", "b/{}/storageLayout", bucket
-            found = filesystem.call(*request, json_out=True, timeout=timeout)
-        except OSError as error:  # An emulator lacks the call, and a narrow grant forbids it.
-            if not isinstance(error, FileNotFoundError) and "Forbidden" not in str(error):
-                raise
-            found = {}
-        hierarchical = bool(found.get("hierarchicalNamespace", {}).get("enabled"))
-        _layouts[bucket] = BucketLayout(hierarchical, found.get("locationType") == "zone")
-    return _layouts[bucket]
 
 
 def remove_empty_folders(filesystem: Any, bucket: str, path: str, timeout: float) -> None:

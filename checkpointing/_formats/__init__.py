@@ -12,11 +12,15 @@ from muster.checkpointing._formats._orbax_metadata import (
     step_metadata,
 )
 from muster.checkpointing._formats._safetensors import (
+    INDEX,
     STEP_KEY,
+    SUFFIX,
     TENSOR_TYPES,
     TREE_KEY,
     ExportedTree,
     SafetensorsFiles,
+    model_files,
+    shard_name,
 )
 from muster.checkpointing._formats._step_writer import StepWriter, UploadPlace
 from muster.checkpointing._formats._stored_step import (

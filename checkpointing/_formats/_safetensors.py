@@ -3,8 +3,10 @@
 import ast
 import collections
 import json
+import posixpath
+import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,16 +21,21 @@ TENSOR_TYPES = {
     "bfloat16": "BF16",
     "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
+SUFFIX, INDEX = ".safetensors", ".safetensors.index.json"
 # In the metadata of an export: its step, and as a record, what the tensors alone do not tell.
 STEP_KEY, TREE_KEY = "muster.step", "muster.tree"
 
 _DTYPES = {code: name for name, code in TENSOR_TYPES.items()}
 _BLOCK_BYTES = 16 << 20
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors", re.DOTALL)
 
 
 class ExportedTree(msgspec.Struct):
@@ -43,15 +50,51 @@ class _Tensor(NamedTuple):
     file: str
     start: int
     spec: Spec
+    unknown_type: str | None = None  # Such as one of under 8 bits. Only reading it fails.
+
+
+def shard_name(stem: str, number: int, count: int) -> str:
+    return f"{stem}-{number:05}-of-{count:05}{SUFFIX}"
+
+
+def model_files(root: str, names: Collection[str]) -> list[str]:
+    """Of the files in a folder, the index, or else all the tensor files if they make one model."""
+    indices = [name for name in names if name.lower().endswith(INDEX)]
+    files = indices or [name for name in names if name.lower().endswith(SUFFIX)]
+    shard = next(filter(None, map(_SHARD.fullmatch, files)), None)
+    whole = (
+        [shard_name(shard[1], n + 1, int(shard[3])) for n in range(int(shard[3]))] if shard else []
+    )
+    if missing := [name for name in whole if name not in files]:
+        raise CheckpointError(
+            f"{posixpath.join(root, files[0])} is only a part of a model, which also has "
+            f"{missing[0]}. Pass a folder with all {len(whole)} files and their index."
+        )
+    if len(indices) > 1 or (whole and len(whole) < len(files)):
+        raise CheckpointError(
+            f"{root} holds several models: {_layout.some_names((name,) for name in files)}. "
+            "Pass the index or the file of one."
+        )
+    return files
 
 
 class SafetensorsFiles:
-    """The tensors of one file, or of all the files of a sharded model."""
+    """The tensors of some files, or those that a sharded model's index lists."""
 
     def __init__(self, store: Store, files: Sequence[str]) -> None:
-        self._store, self._tensors = store, {file: dict[str, _Tensor]() for file in files}
-        with _base.parsing(store.url(files[0])):
+        self._store, self._homes = store, dict[str, str]()
+        with _base.parsing(store.url(index := files[0])):
+            if index.lower().endswith(INDEX):
+                listed = json.loads(self._read(index))["weight_map"]
+                self._homes = {name: posixpath.basename(file) for name, file in listed.items()}
+                files = sorted(set(self._homes.values()))
+            self._tensors = {file: dict[str, _Tensor]() for file in files}
             notes = {file: self._read_header(file) for file in files}
+            for name, file in self._homes.items():
+                if name not in self._tensors[file]:
+                    raise Damage(
+                        f"{store.url(file)} lacks the tensor {name!r}, which {index} lists"
+                    )
             steps = {int(own[STEP_KEY]) for own in notes.values() if STEP_KEY in own}
             if len(steps) > 1:
                 raise CheckpointError(
@@ -75,8 +118,9 @@ class SafetensorsFiles:
                 f"Cannot read {store.root}: the tensor {twice[0]!r} is in two files."
             )
 
-    def _read(self, file: str, start: int, count: int) -> bytes:
-        if (data := self._store.read(file, slice(start, start + count))) is None:
+    def _read(self, file: str, start: int = 0, count: int | None = None) -> bytes:
+        part = None if count is None else slice(start, start + count)
+        if (data := self._store.read(file, part)) is None:
             raise CheckpointError(f"{self._store.url(file)} does not exist.")
         return data
 
@@ -87,15 +131,15 @@ class SafetensorsFiles:
         header = json.loads(self._read(file, 8, size))
         notes = header.pop("__metadata__", None) or {}
         for name, fields in header.items():
-            if fields["dtype"] not in _DTYPES:
-                raise CheckpointError(
-                    f"Cannot read {where}: the tensor {name!r} is {fields['dtype']}."
-                )
-            spec = Spec("numpy", _DTYPES[fields["dtype"]], tuple(fields["shape"]))
+            if self._homes and self._homes.get(name) != file:
+                continue
+            unknown = None if fields["dtype"] in _DTYPES else str(fields["dtype"])
+            spec = Spec("numpy", _DTYPES.get(fields["dtype"], "uint8"), tuple(fields["shape"]))
             start, stop = fields["data_offsets"]
-            if min(start, *spec.shape, 0) < 0 or stop - start != spec.nbytes(spec.shape):
+            has_size = unknown or stop - start == spec.nbytes(spec.shape)
+            if min(start, *spec.shape, 0) < 0 or not has_size:
                 raise Damage(f"{where} gives the tensor {name!r} the wrong size")
-            self._tensors[file][name] = _Tensor(file, 8 + size + start, spec)
+            self._tensors[file][name] = _Tensor(file, 8 + size + start, spec, unknown)
         return dict(notes)
 
     def _tree(self, file: str, notes: dict[str, str]) -> ExportedTree:
@@ -115,14 +159,19 @@ class SafetensorsFiles:
         """Reads the whole rows that each target overlaps."""
         tensors, blocks = collections.ChainMap(*self._tensors.values()), []
         for target in targets:
-            tensor = tensors[_layout.dotted(self.leaves[target.leaf].path)]
+            tensor = tensors[name := _layout.dotted(self.leaves[target.leaf].path)]
+            if tensor.unknown_type:
+                raise CheckpointError(
+                    f"Cannot read {self._store.url(tensor.file)}: the tensor {name!r} is "
+                    f"{tensor.unknown_type}. Leave it out, with rename or partial."
+                )
             row = tensor.spec.nbytes(tensor.spec.shape[1:])
             (low, high), rows = (*target.box, (0, 1))[0], max(1, _BLOCK_BYTES // row)
             for first in range(low, high, rows):
                 blocks.append((target, tensor, first, min(first + rows, high), row))
 
         def read(block: tuple[TargetShard, _Tensor, int, int, int]) -> None:
-            target, (file, start, spec), first, last, row = block
+            target, (file, start, spec, _), first, last, row = block
             data = self._read(file, start + first * row, (last - first) * row)
             box = ((first, last), *_layout.whole_box(spec.shape[1:]))[: len(spec.shape)]
             values = np.frombuffer(data, _layout.dtype_from(spec.dtype))

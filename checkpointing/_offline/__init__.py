@@ -4,7 +4,8 @@
 """
 
 from muster.checkpointing._offline._archive import Convention, Gone, Run, open_runs
-from muster.checkpointing._offline._export import to_orbax, to_safetensors
+from muster.checkpointing._offline._export import to_orbax
 from muster.checkpointing._offline._following import follow
 from muster.checkpointing._offline._loading import load
 from muster.checkpointing._offline._requesting import request_save
+from muster.checkpointing._offline._tensor_export import Selection, is_float, to_safetensors

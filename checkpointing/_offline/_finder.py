@@ -1,13 +1,11 @@
 """Finds the checkpoints at a path that a user has typed, and opens them."""
 
 import contextlib
-import json
 import os
 import posixpath
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from muster.checkpointing import _base, _formats, _layout, _reading, _store
+from muster.checkpointing import _formats, _layout, _reading, _store
 from muster.checkpointing._base import (
     CheckpointError,
     PersistentCheckpointOptions,
@@ -19,8 +17,6 @@ from muster.checkpointing._history import FOREIGN, SaveInfo
 from muster.checkpointing._pytree import Contents
 from muster.checkpointing._reading import Reader, SaveContents
 from muster.checkpointing._store import Step, StepDirectory
-
-_SAFETENSORS = ".safetensors"
 
 
 class Found(NamedTuple):
@@ -95,8 +91,16 @@ def find(path: str | os.PathLike[str], number: int | None) -> Found:
     """The newest checkpoint at a path, or the one with that number."""
     finder = StepFinder(path)
     root = finder.store.root
-    if root.lower().endswith(_SAFETENSORS):
-        return _check_number(_tensor_files(*_split(root)), number)
+    if root.lower().endswith((_formats.SUFFIX, _formats.INDEX)):
+        folder, name = _split(root)
+        there: dict[str, bool] = {}
+        with contextlib.suppress(Unreachable):  # The user may have no right to list it.
+            there = _directory(folder).store.entries()
+        index = name.removesuffix(_formats.SUFFIX) + _formats.INDEX  # A large export has shards.
+        files = _formats.model_files(
+            folder, [index if index in there and name not in there else name]
+        )
+        return _check_number(_tensor_files(folder, *files), number)
     record, entries = finder.check_run(), finder.store.entries()
     is_single = not record and _store.is_checkpoint(finder.store)
     steps = [] if is_single else finder.steps(record)
@@ -106,8 +110,8 @@ def find(path: str | os.PathLike[str], number: int | None) -> Found:
         raise CheckpointError(f"{root} has no step {number}. It has {[s.number for s in steps]}.")
     if not record and entries and (single := _single(root)):
         return _check_number(single, number)
-    if files := [name for name in entries if name.lower().endswith(_SAFETENSORS)]:
-        return _check_number(_tensor_files(root, *_shards(finder.store, entries) or files), number)
+    if files := _formats.model_files(root, entries):
+        return _check_number(_tensor_files(root, *files), number)
     if record:
         raise CheckpointError(f"The run in {root} has no persistent step yet.")
     if any(name.startswith("muster-run-") for name in entries):
@@ -126,16 +130,6 @@ def _split(root: str) -> tuple[str, str]:
     """A bucket itself has no parent, and so no name in one."""
     parent, name = posixpath.split(root)
     return (parent, name) if name and not parent.endswith(":") else (root, "")
-
-
-def _shards(store: Store, names: Iterable[str]) -> list[str]:
-    """The files that a sharded model's index names, so that a missing one does not go unseen."""
-    for name in names:
-        if name.endswith(f"{_SAFETENSORS}.index.json"):
-            with _base.parsing(store.url(name)):
-                files = json.loads(store.read(name) or "")["weight_map"].values()
-                return sorted(set(map(posixpath.basename, files)))
-    return []
 
 
 def _tensor_files(root: str, *files: str) -> Found:

@@ -8,11 +8,11 @@ import msgspec
 from absl import logging
 
 from muster.checkpointing import _local
-from muster.checkpointing._base import BucketLayout, CheckpointError
+from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._history import Timeline
 from muster.checkpointing._peers import Group
 from muster.checkpointing._store import PersistentTier
-from muster.runtime._internal import describe_size, printable
+from muster.runtime._internal import BucketLayout, describe_size, printable
 
 
 class RunsFound(msgspec.Struct):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from muster import checkpointing, runtime
+from muster import checkpointing, runtime, training
 
 runtime.initialize()  # 1. Join the other processes.
 sharding = NamedSharding(Mesh(jax.devices(), ("data",)), PartitionSpec("data"))

@@ -2,6 +2,7 @@
 
 from muster.launcher._agreement._files import (
     MemoryFiles,
+    Outage,
     RendezvousError,
     RendezvousFiles,
     StoredFiles,

@@ -1,15 +1,19 @@
 """The rendezvous directory, on a file system, in a bucket, or in a lone launcher's memory."""
 
 import asyncio
+import contextlib
 import os
 import pathlib
+import re
 import secrets
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
 from muster.runtime import _internal as _runtime
+from muster.runtime._internal import KeyValueStore
 
 _PATIENCE = 20.0
+_LASTING = re.compile("^(PERMISSION_DENIED|INVALID_ARGUMENT|NOT_FOUND)|Not a directory|botocore")
 _SECRET = "private/secret"
 
 T = TypeVar("T")
@@ -17,6 +21,10 @@ T = TypeVar("T")
 
 class RendezvousError(OSError):
     pass
+
+
+class Outage(RendezvousError):
+    """It may pass."""
 
 
 class RendezvousFiles(Protocol):
@@ -37,29 +45,53 @@ class RendezvousFiles(Protocol):
 class StoredFiles:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.root = _runtime.store_root("The rendezvous directory", directory)
-        self._store = _runtime.KeyValueStore(_runtime.store_spec(self.root), _PATIENCE)
+        self._store: KeyValueStore | None = None
 
-    async def _wait(self, request: Awaitable[T]) -> T:
+    def _open(self) -> KeyValueStore:
+        is_zonal = False
+        with contextlib.suppress(ImportError):  # Any other bucket needs no gcsfs for this.
+            is_zonal = _runtime.layout_of(self.root, _PATIENCE).zonal
+        return KeyValueStore(_runtime.store_spec(self.root, is_zonal), _PATIENCE)
+
+    async def _ask(self, request: Callable[[KeyValueStore], Awaitable[T]]) -> T:
         try:
-            return await request
+            self._store = self._store or await _in_thread(self._open)
+            return await request(self._store)
         except TimeoutError:
-            raise RendezvousError(f"{self.root} did not answer within {_PATIENCE:g} s") from None
-        except ValueError as error:  # Tensorstore raises nothing else.
-            raise RendezvousError(f"{self.root}: {_runtime.describe_store_error(error)}") from error
+            raise Outage(f"{self.root} did not answer within {_PATIENCE:g} s") from None
+        except Exception as error:  # Tensorstore raises ValueError, and gcsfs what it likes.
+            text = _runtime.describe_store_error(error)
+            kind = RendezvousError if _LASTING.search(text) else Outage
+            raise kind(f"{self.root}: {text}") from error
+
+    async def _may_be_there(self, path: str) -> bool:
+        return "://" not in self.root and await self._ask(
+            lambda _: _in_thread(lambda: _runtime.is_there_after_all(self.root, path))
+        )
 
     async def read(self, path: str, length: int | None = None) -> bytes | None:
         part = None if length is None else slice(0, length)
-        return (await self._wait(self._store.read(path, part)))[0]
+        data, _ = await self._ask(lambda store: store.read(path, part))
+        if data is None and await self._may_be_there(path):
+            data, _ = await self._ask(lambda store: store.read(path, part))
+        return data
 
     async def write(self, path: str, data: bytes, *, once: bool = False) -> bool:
         version = _runtime.absent_version() if once else None
-        return await self._wait(self._store.write(path, data, version))
+        return await self._ask(lambda store: store.write(path, data, version))
 
     async def names(self, directory: str) -> list[str]:
-        return await self._wait(self._store.keys(directory))
+        names = await self._ask(lambda store: store.keys(directory))
+        if not names and await self._may_be_there(directory):
+            names = await self._ask(lambda store: store.keys(directory))
+        return names
 
     async def delete(self, path: str) -> None:
-        await self._wait(self._store.write(path, None))
+        await self._ask(lambda store: store.write(path, None))
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    return await asyncio.wait_for(asyncio.to_thread(work), _PATIENCE)
 
 
 class MemoryFiles:

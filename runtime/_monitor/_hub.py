@@ -86,6 +86,8 @@ class Hub:
                 for straggler in self._stragglers.add(process, Batch(*message["value"])):
                     self._tell_of(*straggler)
             case "finishes":
+                if not self._left:
+                    self._broadcast("finished", process=process)
                 self._left.setdefault(process, "has finished")
             case "answer" if message["question"] == self._question:
                 self._answers[process] = message["value"]

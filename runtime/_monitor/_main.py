@@ -56,10 +56,8 @@ class Monitor:
         self._loss_said = math.inf  # When the loss is to be printed.
         self._ending: tuple[float, int] | None = None  # When the process must exit, and how.
         self._kill_at = math.inf
-        self._computed = (
-            math.nan,
-            math.nan,
-        )  # When the devices' time was last read, and what it was.
+        self._computed = math.nan, math.nan  # When the devices' time was read, and what it was.
+        self._first_out: tuple[int, float] | None = None  # Who has finished first, and when.
 
     async def run(self, link: int) -> None:
         reader, self._to_process = await asyncio.open_connection(sock=socket.socket(fileno=link))
@@ -144,7 +142,7 @@ class Monitor:
         if self._hub:
             self._hub.close()
         self._job = {"process": self._job["process"], "size": 1}
-        self._hub = self._link = self._to_hub = self._loss = self._ending = None
+        self._hub = self._link = self._to_hub = self._loss = self._ending = self._first_out = None
         self._silence, self._loss_said = False, math.inf
 
     async def _listen_to_hub(self) -> None:
@@ -178,6 +176,8 @@ class Monitor:
                 self._silence = message["silence"]
             case "loss":
                 self._lose(message)
+            case "finished":
+                self._first_out = message["process"], self._clock()
             case "timer":
                 timer = self._stopwatch.read(self._clock())
                 self._tell_hub("answer", question=message["question"], value=timer)
@@ -214,7 +214,21 @@ class Monitor:
                 self._tell_hub("stalled")
         elif not any(task.get_name() == "alone" for task in self._tasks):
             self._spawn(self._report_alone()).set_name("alone")
+        if self._first_out and self._link and not (self._finished or self._ending):
+            self._end_if_left_behind(*self._first_out, now)
         self._count_down(now)
+
+    def _end_if_left_behind(self, finished: int, since: float, now: float) -> None:
+        if (
+            0
+            < (limit := self._progress.left_behind_after)
+            < min(now - since, self._progress.waiting)
+        ):
+            process = self._job["process"]
+            text = f"process {process} has waited for JAX for {limit:g} s, and process {finished} "
+            _say(text := text + "has finished, so no collective can end")
+            self._tell_launcher("hang", None, text, limit)
+            self._end(0, HANG_STATUS)
 
     async def _report_alone(self) -> None:
         if timer := _verdict.overdue([self._stopwatch.read(self._clock())]):

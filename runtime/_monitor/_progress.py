@@ -27,6 +27,8 @@ class ProgressPage(ctypes.Structure):
         ("pauses", ctypes.c_int64),  # Open calls of Muster's that have timeouts of their own.
         ("last_uploads", ctypes.c_int64),  # Last uploads, for which the process must stay alive.
         ("awake", ctypes.c_double),  # When a background thread last got the GIL.
+        ("waiting", ctypes.c_double),  # For how long the main thread has only waited for JAX.
+        ("left_behind_after", ctypes.c_double),  # The limit on that, once a peer has finished.
         ("restoring", ctypes.c_double),
         ("restored", ctypes.c_double),
         ("restored_step", ctypes.c_int64),

@@ -38,14 +38,16 @@ def _usual(values: Mapping[int, float]) -> float:
 
 class Stragglers:
     def __init__(self, size: int) -> None:
-        self._size, self._slow = size, set[int]()
+        self._size, self._slow, self._fresh = size, set[int](), set[int]()
         self._batches: dict[int, list[Batch]] = collections.defaultdict(list)
 
     def add(self, process: int, batch: Batch) -> list[Straggler]:
-        """Returns what is new. Process 0's batches mark the rounds."""
+        """Returns what is new. It judges once every process has sent another batch."""
         self._batches[process] = [*self._batches[process][1 - _MANY :], batch]
-        if process != 0 or len(self._batches) < self._size:
+        self._fresh.add(process)
+        if len(self._fresh) < self._size:
             return []
+        self._fresh.clear()
         slow = dict([*self._slow_devices(), *self._slow_hosts(_MANY), *self._slow_hosts(_FEW)])
         news = [Straggler(p, text) for p, text in slow.items() if p not in self._slow]
         recovered = self._slow.difference(slow).intersection(self._plainly_healthy())

@@ -5,8 +5,6 @@ import json
 import shutil
 import time
 
-import pytest
-
 from tests.helpers import until
 from tests.launcher.rig import Rig, muster
 
@@ -41,7 +39,6 @@ def stand_by(rig, launch, *names, **variables):
     until(lambda: all(rig.said(f"{name}: muster: standing by") for name in names))
 
 
-@pytest.mark.compat
 def test_hosts_leave_one_after_another_and_no_step_is_repeated(tmp_path, cli):
     launch, job = muster(tmp_path, "--hosts", "1:3"), tmp_path / "my job é"
     with Rig(tmp_path) as rig:

@@ -11,7 +11,6 @@ from tests.helpers import gone, until
 from tests.launcher.rig import Rig, muster
 
 
-@pytest.mark.compat
 def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path, cli):
     def status(*options):
         return json.loads(cli("status", f"{tmp_path}/my job é/", "--json", *options).stdout)
@@ -84,6 +83,7 @@ def test_one_job_survives_every_kind_of_fault_and_then_a_preemption(tmp_path, cl
         assert lost[1]["noticing"] >= 2.9 and lost[2]["noticing"] >= 4.9
         assert all(part["starting"] > 0 and part["restoring"] > 0 for part in lost)
         wasted = end["first_start_seconds"] + sum(sum(part.values()) for part in lost)
+        wasted += end["seconds"] - end["steps"][-1][0]  # The last upload.
         assert end["useful_share"] == pytest.approx(1 - wasted / end["seconds"], abs=0.001)
         assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
         table = cli("status", tmp_path / "my job é").stdout

@@ -56,7 +56,7 @@ def test_a_script_that_never_makes_a_step_gets_three_attempts(tmp_path, cli, eit
     result = cli("run", "--restarts", "6", *either_way, write_script(tmp_path, source))
     assert (result.returncode, result.stdout) == (3, "[0] 0\n[0] 1\n[0] 2\n")
     host = f", on {os.uname().nodename}" if either_way else ""
-    assert result.stderr.splitlines() == [
+    assert re.findall(r"(?m)^[\d-]{10} [\d:]{8} (.*)", result.stderr) == [
         f"muster: process 0 exited with status 3{host}. Restart 1 of 6.",
         f"muster: process 0 exited with status 4{host}. Restart 2 of 6.",
         "muster: the job has failed 3 times in a row before its first step, so it stops. "
@@ -309,5 +309,5 @@ def test_a_check_that_takes_too_long_is_killed_and_the_script_never_starts(tmp_p
     script = write_script(tmp_path, "print('started')")
     result = cli("run", "--check", check, "--check-timeout", "0.5", script)
     assert (result.returncode, result.stdout) == (1, "")
-    assert "its check took more than 0.5 s.\nmuster: check: stuck\n" in result.stderr
+    assert re.search(r"its check took more than 0.5 s.\n.* muster: check: stuck\n", result.stderr)
     until(lambda: gone(int((tmp_path / "pid").read_text())))

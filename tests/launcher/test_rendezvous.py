@@ -128,9 +128,8 @@ def test_a_standby_and_a_later_launch_compile_nothing(tmp_path, cli):
         assert sorted(launcher.wait(60) for launcher in started) == [0, 143]
     (restart,) = json.loads(cli("status", tmp_path / "job", "--json").stdout)["restarts"]
     assert restart["seconds_lost"]["compiling"] > 0
-    assert not cli(
-        "run", "--rendezvous", tmp_path / "job", "--address=127.0.0.1", script
-    ).returncode
+    launch = "run", "--rendezvous", tmp_path / "job", "--address=127.0.0.1", script
+    assert not cli(*launch, JAX_NUM_CPU_DEVICES=os.environ["JAX_NUM_CPU_DEVICES"]).returncode
     assert hits.read_text().split()[::2] == ["0", "1", "1"]
 
 

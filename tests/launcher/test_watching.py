@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import threading
@@ -22,7 +21,8 @@ from tests.helpers import (
     WITH_TESTS,
     command,
     free_port,
-    need,
+    running,
+    tool,
     until,
     write_script,
 )
@@ -46,21 +46,6 @@ TRAINER = """
 """
 
 
-def tool(name):
-    found = shutil.which(name, path=f"{os.environ.get('MUSTER_TOOLS', '')}:{os.environ['PATH']}")
-    need(found, f"{name}, from conda-forge's prometheus")
-    return found
-
-
-@contextlib.contextmanager
-def running(*arguments, **how):
-    with subprocess.Popen([*map(str, arguments)], stdin=subprocess.DEVNULL, **how) as child:
-        try:
-            yield child
-        finally:
-            child.kill()
-
-
 def fetch(url):
     with contextlib.suppress(OSError):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -69,11 +54,16 @@ def fetch(url):
 
 
 def test_the_alert_rules_are_valid_and_fire(tmp_path):
+    alert = {
+        "exp_labels": {"job": "j", "severity": "page"},
+        "exp_annotations": {"summary": "j has made no new step for 15 minutes."},
+    }
     case = {
+        "interval": "1m",
         "input_series": [{"series": 'muster_progress_age_seconds{job="j"}', "values": "0+60x30"}],
-        "promql_expr_test": [
-            {"expr": "count(ALERTS)", "eval_time": "10m", "exp_samples": []},
-            {"expr": "count(ALERTS)", "eval_time": "20m", "exp_samples": [{"value": 1}]},
+        "alert_rule_test": [
+            {"alertname": "MusterNoProgress", "eval_time": "10m", "exp_alerts": []},
+            {"alertname": "MusterNoProgress", "eval_time": "20m", "exp_alerts": [alert]},
         ],
     }
     tests = tmp_path / "tests.yaml"

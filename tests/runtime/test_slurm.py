@@ -175,3 +175,32 @@ def test_the_recipe_for_muster_run_goes_on_when_a_node_goes_down(slurm, remote, 
     until(lambda: cli("status", job).stdout.startswith("State: finished"))
     assert (tmp_path / "resumed").read_text() == "north 1 7"
     until(lambda: not command(*slurm, "squeue", "-h", "-t", "running").stdout)
+
+
+@pytest.mark.parametrize("recipe", ["slurm.sh", "slurm_hosts.sh"])
+def test_a_recipe_gets_the_whole_node_and_passes_a_sigterm_on(slurm, tmp_path, recipe):
+    script = write_script(
+        tmp_path,
+        """
+        import os, signal, sys, time
+
+        def save(*_):
+            time.sleep(1)
+            print("saved", flush=True)
+            sys.exit()
+
+        signal.signal(signal.SIGTERM, save)
+        print("has", os.environ["SLURM_CPUS_ON_NODE"], os.environ["SLURM_GPUS_ON_NODE"], flush=True)
+        time.sleep(600)
+        """,
+    )
+    log, recipe = tmp_path / "log", ROOT / "examples" / recipe
+    shown = re.search(r"# sbatch --nodes=\d+ (.*) slurm", recipe.read_text())[1]
+    arguments = [sys.executable, script] if recipe.name == "slurm.sh" else [script]
+    sbatch = ["sbatch", "--parsable", "--nodes=1", shown, "--output", log, recipe, *arguments]
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    number = command(*slurm, *sbatch, PATH=path).stdout.strip()
+    until(lambda: log.exists() and "has 8 8" in log.read_text())
+    command(*slurm, "scancel", "--batch", "--signal=TERM", number)
+    until(lambda: "ExitCode=143" in command(*slurm, "scontrol", "show", "job", number).stdout)
+    assert log.read_text().count("has") == log.read_text().count("saved") == 1

@@ -1,5 +1,7 @@
 """Who holds the others up: the verdict on made-up samples, and on real processes."""
 
+import json
+import pathlib
 import random
 import time
 
@@ -9,8 +11,9 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from muster import barrier, checkpointing, testing
+from muster import barrier, checkpointing, runtime
 from muster.runtime._monitor._stragglers import Batch, Stragglers
+from tests.helpers import ONE_DEVICE, WITH_TESTS, write_script
 
 
 def rounds(judge, shares, count, dice):
@@ -39,6 +42,12 @@ def test_a_slow_process_is_named_once_and_so_is_its_recovery(seed, share, within
     assert [s for found in rounds(judge, [0.03] * 4, 20, dice) for s in found] == [(2, None)]
 
 
+def test_a_process_whose_xla_threads_work_twice_as_long_is_named():
+    judge, shares = Stragglers(3), [0.3, 0.6, 0.3] * 6
+    news = [s for n, d in enumerate(shares) for s in judge.add(n % 3, Batch(30, 0, {}, 0.1, d))]
+    assert news == [(1, "its devices compute for 2.0 times as long as theirs")]
+
+
 def load_slowly(seconds):
     time.sleep(seconds)
 
@@ -50,42 +59,59 @@ def think(seconds):
 
 
 def train(root, fault, reads_loss):
-    """Returns the events of process 0, each with the step at which it came."""
+    """Process 0 writes down the alarms, and what the barriers say."""
+    runtime.initialize()
     mesh, slow = Mesh(np.array(jax.devices()), "x"), jax.process_index() == 1
-    sharding, events, step = NamedSharding(mesh, PartitionSpec("x")), [], 0
+    sharding, alarms = NamedSharding(mesh, PartitionSpec("x")), []
     state = jax.make_array_from_callback((8,), sharding, np.ones(8).__getitem__)
-    step_fn = jax.jit(lambda x: (x + x.mean(), x.sum()), out_shardings=(sharding, None))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=sharding.spec, out_specs=(sharding.spec, PartitionSpec()))
+    def step_fn(x):
+        turns = (fault == "device") * (1 + 3 * jax.lax.axis_index("x")) * 10**6
+        x = jax.lax.fori_loop(0, turns, lambda _, x: jnp.sin(x), x)
+        return x + jax.lax.pmean(x, "x"), jax.lax.psum(x.sum(), "x")
 
     def listen(event, message="", **_):
         if event == "/muster/events/straggler":
-            events.append([step, message])
+            alarms.append(message)
 
     jax.monitoring.register_event_listener(listen)
-    with checkpointing.CheckpointManager(root / f"host-{jax.process_index()}") as manager:
-        for step in range(30 if fault != "logs" else 130):
+    with checkpointing.CheckpointManager(f"{root}/host-{jax.process_index()}") as manager:
+        for step in range({"logs": 130, "device": 400}.get(fault, 30)):
             time.sleep(0.05)
             if fault == "logs" and not slow and step % 10 == 0:
                 load_slowly(0.4)
-            elif fault != "logs" and slow:
+            elif fault in ("sleeps", "thinks") and slow:
                 (load_slowly if fault == "sleeps" else think)(0.4)
             state, loss = step_fn(jnp.sin(state))
             if reads_loss:
                 np.asarray(loss)
             manager.save(step, state)
-    jax.monitoring.unregister_event_listener(listen)
-    return events, list(barrier.stragglers())
+            if fault == "device" and barrier.broadcast(bool(alarms)):
+                break
+    ranking = list(barrier.stragglers())
+    if not slow:
+        pathlib.Path(root, "found").write_text(json.dumps([alarms, ranking]))
 
 
 @pytest.mark.parametrize(
-    ("fault", "reads_loss", "function"),
-    [("sleeps", False, "load_slowly"), ("thinks", True, "think")],
+    ("fault", "reads_loss", "said"),
+    [
+        ("sleeps", False, " in load_slowly, "),
+        ("thinks", True, " in think, "),
+        ("device", True, " in train, "),  # XLA runs a small program on the thread that calls it.
+        ("logs", True, None),
+    ],
 )
-def test_a_slow_host_is_named_with_its_function(tmp_path, fault, reads_loss, function):
-    with testing.reuse_processes():  # Those of another test may have a history.
-        (((_, message),), ranking), _ = testing.run(train, tmp_path, fault, reads_loss, processes=2)
-    assert message.startswith("process 1 (") and f" in {function}, " in message
-    assert ranking[:1] in ([], [1])
-
-
-def test_process_0_may_write_logs_now_and_then(tmp_path):
-    assert testing.run(train, tmp_path, "logs", True, processes=2)[0][0] == []
+def test_only_a_slow_host_is_named_and_with_the_cause(tmp_path, cli, fault, reads_loss, said):
+    source = f"import {__name__} as t; t.train({str(tmp_path)!r}, {fault!r}, {reads_loss})"
+    result = cli("run", "-n", "2", write_script(tmp_path, source), **ONE_DEVICE, **WITH_TESTS)
+    assert result.returncode == 0, result.stdout + result.stderr
+    alarms, ranking = json.loads((tmp_path / "found").read_text())
+    if said:
+        (alarm,) = alarms
+        assert alarm.startswith("process 1 (") and said in alarm and alarm in result.stderr
+        assert ranking[:1] in ([], [1])
+    else:
+        assert not alarms

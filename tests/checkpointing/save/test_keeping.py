@@ -69,7 +69,7 @@ def test_forced_steps_wait_for_a_store_that_is_down_for_a_moment(tmp_path):
 @testing.multiprocess(processes=2)
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_long_outage_raises_and_drops_no_milestone(tmp_path, restarts):
-    settings = {"every": 5, "keep_period": 5, "timeout": 4}
+    settings = {"every": 5, "keep_period": 5, "timeout": 12}
     manager = s.manager(tmp_path, **settings)
     with store_that(is_down):
         s.save(manager, range(5, 13))

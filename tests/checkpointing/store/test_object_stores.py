@@ -5,6 +5,7 @@ import json
 import os
 import pathlib
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,11 +13,10 @@ import pytest
 
 from muster import testing
 from muster.checkpointing import CheckpointError, load
+from muster.launcher._agreement import StoredFiles
 from tests.checkpointing import scenario as s
 from tests.checkpointing import seams
 from tests.helpers import MUSTER, ROOT, command, until, write_script
-
-pytestmark = pytest.mark.compat
 
 
 def train_through_an_outage(root, url):
@@ -87,6 +87,7 @@ def test_an_upload_deletes_no_file_that_muster_did_not_write(tmp_path, bucket):
     testing.run(upload_beside_other_files, tmp_path, bucket, processes=1)
 
 
+@pytest.mark.compat
 def test_the_last_upload_reaches_a_bucket_by_host_name_while_python_exits(tmp_path, bucket):
     """Looking up a name takes an executor, and those refuse work by then."""
     script = write_script(
@@ -110,6 +111,9 @@ def test_the_last_upload_reaches_a_bucket_by_host_name_while_python_exits(tmp_pa
 
 def use_a_zonal_bucket(root, url):
     assert seams.open_store(url).spec("")["driver"] == "gcs_grpc"
+    with mock.patch("muster.launcher._agreement._files.KeyValueStore") as opened:
+        StoredFiles(url)._open()
+    assert opened.call_args.args[0]["driver"] == "gcs_grpc"
     os.environ["TENSORSTORE_GCS_BACKEND"] = "gcs"  # There is no emulator of GCS's gRPC.
     noise = np.random.default_rng(0).integers(2**31, size=1 << 16, dtype=np.int32)
     state = [jax.device_put(noise + leaf) for leaf in range(12)]
