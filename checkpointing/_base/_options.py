@@ -41,6 +41,9 @@ def _check_function(function: Any) -> None:
 class LocalCheckpointOptions:
     """Options of the local tier.
 
+    Muster chooses whichever of `max_to_keep`, `copies` and `parity` you leave out, so that the
+    steps fit the RAM: two steps on two hosts each, or else parity, or else fewer steps.
+
     Attributes:
         save_interval_steps: Saves the steps that are multiples of this.
         max_to_keep: How many steps to keep.
@@ -61,8 +64,8 @@ class LocalCheckpointOptions:
     """
 
     save_interval_steps: int = 1
-    max_to_keep: int = 2
-    copies: int = 2
+    max_to_keep: int | None = None
+    copies: int | None = None
     should_save_fn: ShouldSave | None = None
     max_overhead: float | None = None
     remove_other_runs: bool = False
@@ -72,12 +75,12 @@ class LocalCheckpointOptions:
     encrypt: bool = True
 
     def __post_init__(self) -> None:
-        _clean(self, _count, "save_interval_steps", "max_to_keep", "copies")
-        _clean(self, _optional_count, "staging_bytes")
+        _clean(self, _count, "save_interval_steps")
+        _clean(self, _optional_count, "max_to_keep", "copies", "staging_bytes")
         _clean(self, lambda _, value: bool(value), "encrypt")
         if self.parity is not None:
             _clean(self, lambda name, value: check_integer(name, value, 2), "parity")
-            if self.copies > 2:
+            if self.copies and self.copies > 2:
                 raise ValueError(
                     f"parity replaces copies, and survives one lost host in a group, but copies is "
                     f"{self.copies}. Drop one of them."

@@ -13,6 +13,7 @@ from muster.checkpointing._base import CheckpointManagerOptions
 from muster.checkpointing._history._catalog import Catalog, Entry, UploadMark
 from muster.checkpointing._history._retention import cut_short
 from muster.checkpointing._history._timeline import FALLBACK_STEPS, Fallback, SaveInfo, Timeline
+from muster.checkpointing._layout import USUAL_KEEP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +53,13 @@ class History:
         earlier = [entry for entry in usable if base is not None and entry.save.step <= base]
         later = [entry for entry in catalog.live if base is None or entry.save.step > base]
         by_step = {entry.save.step: entry for entry in earlier}  # Of two saves, the later counts.
-        kept = [e for e in by_step.values() if e.whole_locally][-options.local.max_to_keep :]
+        kept = [e for e in by_step.values() if e.whole_locally]
+        kept = kept[-steps_to_keep(options, kept) :]
         owed = cut_short(earlier, options.persistent)
         fallbacks = _fallbacks([e for e in by_step.values() if e.whole_locally], base or 0)
+        spared = [*kept, *owed, *fallbacks, *later]
+        if usable and usable[-1].save.is_tight:
+            spared = [*owed, usable[-1]]
         current = catalog.timeline or Timeline.first()
         if timeline:
             current = current.branch(timeline, base, [entry.save for entry in catalog.known])
@@ -68,7 +73,7 @@ class History:
             owed=tuple(owed),
             uploading=(),
             due=False,
-            spared=_ids([*kept, *owed, *fallbacks, *later]),
+            spared=_ids(spared),
             stranded=base is None and catalog.has_traces,
             damaged=_ids([entry for entry in catalog.live if entry.damaged]),
             fallbacks=fallbacks,
@@ -170,11 +175,25 @@ class History:
         return [saves[step] for step in sorted(saves)]
 
     @property
-    def overflow(self) -> list[Entry]:
-        """The saves that wait for the store and have no room, since one slot is for uploads."""
+    def aged_out(self) -> list[Entry]:
+        """The saves that have a slot only because they wait for the store."""
         waiting = {entry.save.id: entry for entry in (*self.uploading, *self.owed)}
         placed = _ids([*self.kept, *self.fallbacks])
-        return [entry for name, entry in waiting.items() if name not in placed][:-1]
+        return [entry for name, entry in waiting.items() if name not in placed]
+
+    @property
+    def overflow(self) -> list[Entry]:
+        """Those that have no room, since one slot is for uploads."""
+        return self.aged_out[:-1]
+
+    @property
+    def is_tight(self) -> bool:
+        return bool(self.kept) and self.kept[-1].save.is_tight
+
+    @property
+    def is_full(self) -> bool:
+        """Whether saves that wait for the store have the slot that the next one needs."""
+        return bool(self.aged_out if self.is_tight else self.overflow)
 
     @property
     def held(self) -> frozenset[str]:
@@ -185,6 +204,12 @@ class History:
     def passing(self) -> int:
         """How many of those count against `max_to_keep` and the slot for uploads."""
         return len(self.held - _ids(self.fallbacks) | _ids(self.kept))
+
+
+def steps_to_keep(options: CheckpointManagerOptions, entries: Sequence[Entry]) -> int:
+    """In the local tier, after those saves."""
+    fitted = entries[-1].save.keep if entries else 0
+    return options.local.max_to_keep or fitted or USUAL_KEEP
 
 
 def _fallbacks(entries: Sequence[Entry], step: int) -> tuple[Entry, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from muster.checkpointing._base import CheckpointManagerOptions
 from muster.checkpointing._history._catalog import Catalog, Entry, UploadMark
-from muster.checkpointing._history._history import History
+from muster.checkpointing._history._history import History, steps_to_keep
 from muster.checkpointing._history._timeline import SaveInfo
 
 
@@ -61,7 +61,7 @@ class Ledger:
         return mark
 
     def commit(self, entry: Entry, mark: UploadMark) -> None:
-        self.history = self.history.committed(entry, self._options.local.max_to_keep, mark)
+        self.history = self.history.committed(entry, steps_to_keep(self._options, [entry]), mark)
 
     def fail(self, was_due: bool, in_doubt: bool) -> None:
         self.history = self.history.failed(was_due, in_doubt)

@@ -6,8 +6,10 @@ from typing import Self
 
 from muster.checkpointing._base import CheckpointManagerOptions
 from muster.checkpointing._history._catalog import UploadMark
-from muster.checkpointing._history._history import History
+from muster.checkpointing._history._history import History, steps_to_keep
 from muster.checkpointing._history._retention import foreseen
+
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,17 +17,20 @@ class StepView:
     options: CheckpointManagerOptions
     has_persistent: bool
     history: History
-    interval: int = 1  # For `max_overhead`.
+    interval: float = 1  # For `max_overhead`.
+    saves: int = 0  # How many it has accepted.
+    polled: int = -1  # In a tight fit, the last step at which all have asked after the upload.
     last_due: int | None = None  # The last step that was due for the persistent tier.
     accepted: int | None = None  # A save whose outcome is not known everywhere yet.
     wanted: UploadMark = None  # How the clock or a request wants the next step uploaded.
 
-    def settled(self, history: History, interval: int) -> Self:
+    def settled(self, history: History, interval: float) -> Self:
         return dataclasses.replace(self, history=history, interval=interval, accepted=None)
 
     def accepting(self, step: int, force: bool, upload: bool) -> Self:
         history, due = self.history.before(step, force), step if upload else self.last_due
-        return dataclasses.replace(self, history=history, accepted=step, last_due=due, wanted=None)
+        view = dataclasses.replace(self, history=history, accepted=step, last_due=due, wanted=None)
+        return dataclasses.replace(view, saves=self.saves + 1)
 
     def wanting(self, mark: UploadMark) -> Self:
         return dataclasses.replace(self, wanted="keep" if self.wanted == "keep" else mark)
@@ -46,7 +51,7 @@ class StepView:
     def local_steps(self) -> list[int]:
         steps = [entry.save.step for entry in self.history.kept]
         steps += [] if self.accepted is None or self.accepted in steps else [self.accepted]
-        return steps[-self.options.local.max_to_keep :]
+        return steps[-steps_to_keep(self.options, self.history.kept) :]
 
     def steps(self) -> list[int]:
         fallbacks = (entry.save.step for entry in self.history.fallbacks)
@@ -57,10 +62,13 @@ class StepView:
 
     def local_due(self, step: int) -> bool:
         options, latest = self.options.local, max(self.local_steps(), default=None)
+        if self.history.is_tight and self.history.uploading and self.history.is_full:
+            return False
         if options.should_save_fn:
             return bool(options.should_save_fn(step, latest))
         if options.max_overhead:
-            return latest is None or step - latest >= self.interval
+            # Gaps are whole numbers, and this spreads them evenly around their mean.
+            return latest is None or step - latest >= int(self.interval + self.saves * _GOLDEN % 1)
         return step % options.save_interval_steps == 0
 
     def upload_due(self, step: int) -> bool:

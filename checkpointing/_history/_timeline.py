@@ -35,6 +35,8 @@ class SaveInfo(msgspec.Struct, frozen=True):
     stand_in: bool = False  # It is uploaded in place of a due step that was skipped.
     program: tuple[str, ...] = ()  # Digests of what made it: the script, and its whole command.
     fallback: Fallback = None
+    keep: int = 0  # How many local steps its job kept, if there was no room for the usual number.
+    is_tight: bool = False  # There was no room for a third slot.
 
     @property
     def bundles(self) -> range:

@@ -6,6 +6,7 @@ It holds values and pure functions, and touches no file and no other process.
 from muster.checkpointing._layout._blueprint import (
     Blueprint,
     Cut,
+    Distinct,
     Outline,
     Part,
     draw,
@@ -65,7 +66,7 @@ from muster.checkpointing._layout._piece_map import (
     Segment,
 )
 from muster.checkpointing._layout._placement import Location, Route
-from muster.checkpointing._layout._room import shortage, slot_bytes, slot_count
+from muster.checkpointing._layout._room import USUAL_COPIES, USUAL_KEEP, Fit, fits, slot_bytes
 from muster.checkpointing._layout._shardings import (
     ShardingRecord,
     describe_sharding,
@@ -90,6 +91,7 @@ from muster.checkpointing._layout._table import (
     cell_of,
     covering,
     overlap,
+    pad,
     paste,
     unit_pieces,
     whole_box,

@@ -6,17 +6,32 @@ the trees differ, and the blueprint is drawn from all of them.
 
 import collections
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from muster.checkpointing._base import CheckpointError, pack
+from muster.checkpointing._base import CheckpointError, dump_json, pack
 from muster.checkpointing._layout._leaves import Path, Shape, Spec, dotted, label
 from muster.checkpointing._layout._placement import Location, Replicas, Route, place_bundles
 from muster.checkpointing._layout._shardings import ShardingRecord
 from muster.checkpointing._layout._table import Leaf, Table
 
 _MOST_DIFFERENCES = 3
+
+T = TypeVar("T")
+
+
+class Distinct(Generic[T]):
+    """Numbers records, which cannot be hashed, in the order in which they are first seen."""
+
+    def __init__(self, known: Sequence[T] = ()) -> None:
+        self.values = list(known)
+        self._numbers = {dump_json(value): number for number, value in enumerate(known)}
+
+    def number(self, value: T) -> int:
+        number = self._numbers.setdefault(dump_json(value), len(self.values))
+        self.values += [value] * (number == len(self.values))
+        return number
 
 
 class Cut(msgspec.Struct):
@@ -60,17 +75,15 @@ def draw(outline: Outline, locations: Sequence[Location], copies: int) -> Bluepr
     sizes = [(grids.setdefault(tuple(c.grid), len(grids)), c.spec.nbytes(c.shard)) for c in cuts]
     placement = place_bundles(locations, copies, list(grids), [sizes[c] for c in filled.values()])
     maps = dict(zip(filled, placement.leaf_maps, strict=True))
-    shardings: list[ShardingRecord] = []
-    for cut in cuts:
-        shardings += [cut.sharding] * (cut.sharding not in shardings)
-    specs = [cut.spec._replace(sharding=shardings.index(cut.sharding)) for cut in cuts]
+    shardings = Distinct[ShardingRecord]()
+    specs = [cut.spec._replace(sharding=shardings.number(cut.sharding)) for cut in cuts]
     leaves = [
         Leaf(path, holders=holders)
         if cut is None
         else Leaf(path, specs[cut], cuts[cut].shard, maps.get(i), holders)
         for i, (path, cut, _, holders) in enumerate(parts)
     ]
-    table = Table(leaves, list(map(pack, placement.maps)), shardings, outline.empties)
+    table = Table(leaves, list(map(pack, placement.maps)), shardings.values, outline.empties)
     return Blueprint(table, placement.routes)
 
 
@@ -114,7 +127,8 @@ def merge(outlines: Sequence[tuple[Outline, Replicas]]) -> Outline:
                 return number
         return None
 
-    whole, differences = Outline([], [], []), []
+    cuts = Distinct[Cut]()
+    whole, differences = Outline([], cuts.values, []), []
     for path, found in versions.items():
         first, part = next(iter(found.items()))
         cut = None if part.cut is None else outlines[first][0].cuts[part.cut]
@@ -125,7 +139,8 @@ def merge(outlines: Sequence[tuple[Outline, Replicas]]) -> Outline:
             differences.append(f"{label(path)} is {sides[0]}, but {sides[1]}")
         holders = cut.span if cut else tuple(sorted(p for n in found for p in outlines[n][1]))
         partial = holders if len(holders) < len(everyone) else None
-        whole.parts.append(Part(path, _number(whole.cuts, cut), _on_device(found), partial))
+        place = cuts.number(cut) if cut else None
+        whole.parts.append(Part(path, place, _on_device(found), partial))
     differences += [
         f"{label(part.path)} lies on the devices of a process that does not pass it"
         for outline, _ in outlines
@@ -140,12 +155,6 @@ def merge(outlines: Sequence[tuple[Outline, Replicas]]) -> Outline:
 
 def _on_device(versions: Mapping[int, Part]) -> bool:
     return any(part.on_device for part in versions.values())
-
-
-def _number(cuts: list[Cut], cut: Cut | None) -> int | None:
-    if cut and cut not in cuts:
-        cuts.append(cut)
-    return cuts.index(cut) if cut else None
 
 
 def _clashes(paths: list[Path]) -> list[str]:
@@ -170,10 +179,10 @@ def lone_arrays(whole: Outline, process: int) -> list[Path]:
 
 def with_stages(whole: Outline, stages: Sequence[Outline]) -> Outline:
     """Makes the lone arrays shared leaves, given each process's outline of its own."""
-    cuts = list(whole.cuts)
+    cuts = Distinct(whole.cuts)
     numbers: dict[Path, int | None] = {}
     for stage in stages:
-        found = [_number(cuts, cut) for cut in stage.cuts]
+        found = [cuts.number(cut) for cut in stage.cuts]
         numbers |= {part.path: found[part.cut or 0] for part in stage.parts}
     parts = [part._replace(cut=numbers.get(part.path, part.cut)) for part in whole.parts]
-    return Outline(parts, cuts, whole.empties)
+    return Outline(parts, cuts.values, whole.empties)

@@ -1,11 +1,46 @@
-"""How much of a disk the local tier needs. Pure functions."""
+"""How much room the local tier needs, and the ways in which it can need less. Pure functions."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from muster.checkpointing._base import LocalCheckpointOptions
 from muster.checkpointing._layout._placement import Route
 from muster.checkpointing._layout._table import Layout, pad
-from muster.runtime._internal import describe_size
+
+USUAL_KEEP = USUAL_COPIES = 2
+# A larger group saves little more, and a lost host's share is rebuilt from all its other hosts.
+_GROUP_SIZES = 4, 8, 16
+
+
+class Fit(NamedTuple):
+    """One way to keep the local steps."""
+
+    keep: int
+    copies: int  # 1 with parity.
+    parity: int  # The size of a group, or 0.
+    is_tight: bool = False  # It has no slot for an upload that outlasts its step's place.
+
+    def slots(self, is_uploading: bool) -> int:
+        """One is for the next save."""
+        return self.keep + 1 + (is_uploading and not self.is_tight)
+
+    def __str__(self) -> str:
+        guard = f"parity={self.parity}" if self.parity else f"copies={self.copies}"
+        pause = ", and no local saves during an upload" * self.is_tight
+        return f"max_to_keep={self.keep}, {guard}{pause}"
+
+
+def fits(options: LocalCheckpointOptions, hosts: int, has_persistent: bool) -> list[Fit]:
+    """What the options leave open, best first. Once one has parity, all the later ones do."""
+    if options.parity:
+        guards = [(1, options.parity)]
+    else:
+        sizes = dict.fromkeys(min(size, hosts) for size in _GROUP_SIZES if not options.copies)
+        guards = [(options.copies or USUAL_COPIES, 0), *((1, size) for size in sizes if size > 2)]
+    found = [Fit(options.max_to_keep or USUAL_KEEP, *guard) for guard in guards]
+    for is_tight in () if options.max_to_keep else (False, True)[: 1 + has_persistent]:
+        found += [Fit(1, *guard, is_tight) for guard in guards[1:] or guards]
+    return found
 
 
 def slot_bytes(layout: Layout, routes: Sequence[Route], on: Collection[int], private: int) -> int:
@@ -18,32 +53,3 @@ def slot_bytes(layout: Layout, routes: Sequence[Route], on: Collection[int], pri
         if leaf.spec and leaf.map is not None
     )
     return shared + private * sum(keepers[layout.shared :])
-
-
-def slot_count(keep: int, is_uploading: bool) -> int:
-    """One slot is for the next save, and one is for an upload that outlasts its step's place."""
-    return keep + 1 + is_uploading
-
-
-def shortage(
-    slot: int, room: int, copies: int, options: LocalCheckpointOptions, has_persistent: bool
-) -> str | None:
-    """None if the slots fit in `room` bytes. `copies` is the number that a slot's size is for."""
-    slots = slot_count(options.max_to_keep, has_persistent)
-    if slots * slot <= room:
-        return None
-    remedies, best = [], 0
-    for fewer in range(copies, 0, -1):
-        keep = min(options.max_to_keep, room * copies // (slot * fewer) - 1 - has_persistent)
-        if keep > best:
-            best = keep
-            changes = [f"copies={fewer}"] * (fewer < copies)
-            remedies.append(
-                ", ".join(changes + [f"max_to_keep={keep}"] * (keep < options.max_to_keep))
-            )
-    advice = " or ".join(f"LocalCheckpointOptions({remedy})" for remedy in remedies)
-    return (
-        f"needs {describe_size(slots * slot)} for {slots} slots if every leaf changes, but its "
-        f"disk has room for {describe_size(room)}. Make the disk larger"
-        + (f", or pass {advice}" if advice else ", or use more hosts: no option would fit")
-    )

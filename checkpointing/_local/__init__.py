@@ -21,6 +21,7 @@ from muster.checkpointing._local._directory import (
 )
 from muster.checkpointing._local._loop_files import LoopFiles
 from muster.checkpointing._local._manifest import Kind, Manifest
+from muster.checkpointing._local._memory import is_in_ram, memory_pools
 from muster.checkpointing._local._preallocator import Preallocator
 from muster.checkpointing._local._slot import Slot
 from muster.checkpointing._local._sources import OwnSlots, PinnedSlots, drop_damaged, fill_buffers

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -15,8 +16,10 @@ from typing import Any, TypeVar
 from muster.checkpointing import _base
 from muster.checkpointing._base import Damage
 from muster.checkpointing._layout import NOTHING, PieceOffsets, Spans
+from muster.checkpointing._local import _memory
 
 _TRIES = 8
+_BITE = 64 << 20  # Processes that share a limit allocate at once, so each looks again after this.
 _POPULATE_READ = 22  # For `madvise`, from Linux 5.14.
 _libc = ctypes.CDLL(None)
 
@@ -193,14 +196,26 @@ class DataFile:
                 return
             missing = (spans - self.backed) & Spans([0], [len(self.memory)])
             self._holes -= missing
-            for start, stop in missing:
+            bites = [(n, min(n + _BITE, end)) for at, end in missing for n in range(at, end, _BITE)]
+            unchecked = _BITE
+            for start, stop in bites:
                 try:
+                    if (unchecked := unchecked + stop - start) > _BITE:
+                        self._mind_limits(held, unchecked := stop - start)
                     os.posix_fallocate(held.number, start, stop - start)
                 except OSError as error:
                     text = f"Cannot allocate {missing.size} bytes: {error.strerror}"
                     raise OSError(error.errno, text, str(self.path)) from None
                 self._advise(start - start % mmap.PAGESIZE, stop, _POPULATE_READ)
             self.backed |= missing
+
+    def _mind_limits(self, held: _Descriptor, size: int) -> None:
+        """At a cgroup's limit an allocation does not fail. The kernel kills a process instead."""
+        found = os.fstat(held.number)
+        size = min(size, max(0, found.st_size - 512 * found.st_blocks))
+        for pool in _memory.cgroup_pools() if size and _memory.is_in_ram(found.st_dev) else ():
+            if pool.left - size < min(pool.limit // 10, 4 * found.st_size):
+                raise OSError(errno.ENOSPC, f"{pool.name} would leave the trainer no room")
 
     def trim(self, needed: Spans) -> None:
         """Gives back the memory of all else."""

@@ -62,6 +62,8 @@ class LocalTier:
         self.doubts = 0  # How often a reader has met damage that later saves might share.
         self._pinned: Collection[str] = ()
         self.problems: list[str] = []  # What the last scan found wrong.
+        self._verified: set[tuple[str, int, int]] = set()  # Pieces, since that scan.
+        self._verifying = threading.Lock()
 
     @property
     def slots(self) -> list[Slot]:
@@ -99,7 +101,7 @@ class LocalTier:
         names |= {slot.stem.name for slot in self.slots if slot.has_vanished}
         with self._lock:
             self._slots = {n: self._slots.get(n) or Slot(self.path / n) for n in sorted(names)}
-        self.problems = []
+        self.problems, self._verified = [], set()
         timelines, holdings, damage = self._recorded_timeline(), [], []
         for slot in self.slots:
             slot.load()
@@ -114,6 +116,20 @@ class LocalTier:
                 timelines.append(manifest.timeline)
         self.problems += damage
         return Inventory(list({t.id: t for t in timelines}.values()), holdings, damage)
+
+    def verified(self, save: str, bundle: int, number: int, offset: int, size: int) -> memoryview:
+        """A piece's own memory. Each restore begins with a scan, and so checks the piece anew."""
+        copy = self.find(save, bundle)
+        ((file, start, _),) = copy.places(offset, size)
+        with self._verifying:
+            if file.attach() < start + size:
+                raise Damage(f"{file.path} is missing or truncated")
+            memory, sums = file.memory[start : start + size], copy.extent.description["checksums"]
+            if (save, bundle, number) not in self._verified:
+                if _base.checksum(memory) != sums[16 * number : 16 * number + 16]:
+                    raise Damage(f"{file.path} has wrong bytes")
+                self._verified.add((save, bundle, number))
+        return memory
 
     def mend(self) -> None:
         """Puts back what has vanished under this process. No save may be using a slot."""

@@ -83,8 +83,8 @@ def _selected(
             raise CheckpointError(f"Cannot export: {' '.join(problems)}")
         empties = [(new, kind) for old, kind in empties if (new := matching.moved(old)) is not None]
     chosen = {keys[n]: leaves[keys[n]]._replace(path=path) for n, path in paths.items()}
-    for key, leaf in chosen.items() if selection.cast else ():
-        if leaf.spec.kind != "python" and is_float(leaf.spec.dtype):
+    for key, leaf in chosen.items():
+        if selection.cast and leaf.spec.kind != "python" and is_float(leaf.spec.dtype):
             chosen[key] = leaf._replace(spec=leaf.spec._replace(dtype=selection.cast))
     return chosen, empties
 

@@ -13,6 +13,6 @@ from muster.checkpointing._peers._group import (
 )
 from muster.checkpointing._peers._peers import Peers
 from muster.checkpointing._peers._schedule import ScheduledSave, StepSchedule
-from muster.checkpointing._peers._topology import Topology, discover
+from muster.checkpointing._peers._topology import Topology, discover, warn_if_exposed
 from muster.checkpointing._peers._transport import Reply
 from muster.checkpointing._peers._votes import Votes, opening_group

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import ipaddress
 import pathlib
 import socket
@@ -31,16 +30,15 @@ class Topology:
     address: str  # On which this process serves.
     locations: list[Location]
     disk_sharers: list[int]  # The processes whose local directories are on this one's disk.
-    parity_groups: list[Hosts]  # Empty without parity.
 
     @property
     def size(self) -> int:
         return len(self.locations)
 
-    @functools.cached_property
-    def parity_hosts(self) -> Hosts:
-        """This process's group."""
-        return next((g for g in self.parity_groups if any(self.index in host for host in g)), [])
+    def parity_groups(self, size: int) -> list[Hosts]:
+        """Empty without parity."""
+        groups = _layout.parity_groups(self.locations, size) if size else []
+        return [hosts for hosts in groups if len(hosts) > 1]
 
 
 class Introduction(msgspec.Struct):
@@ -102,13 +100,11 @@ def discover(
     if packed.remote and ipaddress.ip_address(address).is_loopback:
         address = _runtime.route_to(packed.remote)
     locations = list(map(Location, slices, map(str, machines), hosts))
-    groups = _layout.parity_groups(locations, options.parity) if options.parity else []
-    groups = [hosts for hosts in groups if len(hosts) > 1]
-    if group.leads:
-        _warn_if_exposed(locations, options, groups)
     sharers = [process for process, disk in enumerate(disks) if disk == disks[group.index]]
     reports = [[msgspec.convert(found, kind)] * count for found, count in packed.reports]
-    topology = Topology(group.index, address, locations, sharers, groups)
+    topology = Topology(group.index, address, locations, sharers)
+    if group.leads:
+        warn_if_exposed(topology, options.copies or _layout.USUAL_COPIES, options.parity or 0)
     return topology, [found for alike in reports for found in alike]
 
 
@@ -133,26 +129,25 @@ def _address_on(interface: str) -> str:
     return str(min(candidates, key=lambda address: ":" in address))
 
 
-def _warn_if_exposed(
-    locations: list[Location], options: LocalCheckpointOptions, groups: list[Hosts]
-) -> None:
+def warn_if_exposed(topology: Topology, copies: int, parity: int) -> None:
+    locations, groups = topology.locations, topology.parity_groups(parity)
     hosts = len({location.host for location in locations})
     machines = len({location.machine for location in locations})
     counting = "Processes that share a local directory count as one host."
-    if not options.parity:
-        if hosts < options.copies:
+    if not parity:
+        if hosts < copies:
             logging.warning(
                 "copies=%d, but the job has %d host(s), so local checkpoints survive the loss of "
                 "only %d. %s",
-                *(options.copies, hosts, hosts - 1, counting),
+                *(copies, hosts, hosts - 1, counting),
             )
-    elif hosts < options.parity:
+    elif hosts < parity:
         effect = f"they form one group of {hosts}" if groups else "no parity is kept"
         message = "parity=%d, but the job has %d host(s), so %s. %s"
-        logging.warning(message, options.parity, hosts, effect, counting)
+        logging.warning(message, parity, hosts, effect, counting)
     if machines > 1 and any(len({locations[h[0]].machine for h in g}) < len(g) for g in groups):
         logging.warning(
             "parity=%d puts two hosts of one machine into a group, so local checkpoints would not "
             "survive the loss of that machine. Use a smaller group, or one directory a machine.",
-            options.parity,
+            parity,
         )

@@ -65,7 +65,7 @@ class Reply(NamedTuple):
     """Some `data`, and then `spans` (descriptor, offset, size) of open files."""
 
     name: str
-    data: bytes = b""
+    data: bytes | bytearray = b""
     spans: Sequence[tuple[int, int, int]] = ()
     done: Callable[[], object] = lambda: None  # Called once it has been sent, or has failed.
 
@@ -101,7 +101,7 @@ def _receive(connection: socket.socket, size: int) -> bytes:
     return bytes(data)
 
 
-def _send_message(connection: socket.socket, message: Any, data: bytes = b"") -> None:
+def _send_message(connection: socket.socket, message: Any, data: bytes | bytearray = b"") -> None:
     encoded = _base.dump_json(message)
     connection.sendall(struct.pack(">I", len(encoded)) + encoded + data)
 

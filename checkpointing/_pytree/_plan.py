@@ -43,7 +43,8 @@ class Plan:
 
         self.private_bundle = layout.shared + index
         self.private_positions = [self.positions[i] for i in layout.leaves_in(self.private_bundle)]
-        self.private_shardings: list[ShardingRecord] = []
+        self._shardings = _layout.Distinct[ShardingRecord]()
+        self.private_shardings = self._shardings.values
         self.private_specs = list(map(self._private_spec, self.private_positions))
 
         self.pieces = {
@@ -64,12 +65,10 @@ class Plan:
         self.origins = [i if i in structure.immutable else None for i in origins]
 
     def _private_spec(self, position: int) -> _layout.Spec:
-        spec, known = self.structure.specs[position], self.private_shardings
-        if spec.kind != "jax":
+        if (spec := self.structure.specs[position]).kind != "jax":
             return spec
         record = self.structure.local_sharding(position)
-        known += [record] * (record not in known)
-        return spec._replace(sharding=known.index(record))
+        return spec._replace(sharding=self._shardings.number(record))
 
     def _transfers(self, number: int, piece: Piece) -> list[Transfer]:
         position = self.positions[piece.leaf]

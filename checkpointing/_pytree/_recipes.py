@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Sharding
 
 from muster.checkpointing import _layout
 from muster.checkpointing._layout import Box, SavedLeaf, Spec
+from muster.checkpointing._pytree import _pinned
 from muster.runtime import _internal as _runtime
 
 _CAST = "Pass cast=True to convert it."
@@ -32,6 +33,8 @@ class Misfit(Exception):
 class Recipe(NamedTuple):
     sizes: dict[Box, int]  # The boxes to read, with their bytes.
     build: Callable[[SavedLeaf, dict[Box, Any]], Any]
+    # If the result keeps nothing of the buffers, the pinned memory in which they are best.
+    staging: Sharding | None = None
 
 
 def likeness(saved: SavedLeaf, target: Any, layout: Any) -> Any:
@@ -71,12 +74,12 @@ def recipe_for(saved: SavedLeaf, target: Any, layout: Any, cast: bool) -> Recipe
     if isinstance(target, jax.Ref) or (saved.spec.ref and isinstance(target, jax.ShapeDtypeStruct)):
         inner = saved._replace(spec=saved.spec._replace(ref=False))
         held = _runtime.array_in(target) if isinstance(target, jax.Ref) else target
-        sizes, build = recipe_for(inner, held, layout, cast)
+        sizes, build, _ = recipe_for(inner, held, layout, cast)
         return Recipe(sizes, lambda leaf, arrays: jax.new_ref(build(leaf, arrays)))
     spec = _result(saved, target, cast)
-    boxes, build = _placed(saved, spec, target, layout)
+    boxes, build, staging = _placed(saved, spec, target, layout)
     if spec.dtype == saved.spec.dtype or spec.kind == "python":
-        return Recipe(boxes, build)
+        return Recipe(boxes, build, staging)
 
     def convert(leaf: SavedLeaf, arrays: dict[Box, Any]) -> Any:
         try:
@@ -128,7 +131,9 @@ def _placed(saved: SavedLeaf, spec: Spec, target: Any, layout: Any) -> Recipe:
             data = assemble(jax.block_until_ready(parts), devices)
         return jax.random.wrap_key_data(data, impl=spec.key_impl) if spec.key_impl else data
 
-    return Recipe({box: spec.nbytes(_layout.box_shape(box)) for box in boxes}, build)
+    is_copied = devices and sharding.memory_kind == "device"
+    staging = _pinned.staging_memory(devices[0]) if is_copied else None
+    return Recipe({box: spec.nbytes(_layout.box_shape(box)) for box in boxes}, build, staging)
 
 
 def _placement_for(saved: SavedLeaf, target: Any) -> tuple[Sharding, bool]:

@@ -1,7 +1,6 @@
 """Takes a state out of the caller's hands, and into a slot."""
 
 import collections
-import functools
 import itertools
 import os
 import threading
@@ -15,27 +14,10 @@ import numpy as np
 
 from muster.checkpointing import _base, _layout
 from muster.checkpointing._layout import ABSENT, PATIENCE, PieceMap
+from muster.checkpointing._pytree import _pinned
 from muster.checkpointing._pytree._plan import WHOLE, Plan
 from muster.checkpointing._pytree._rotation import Sampling, checksum_of_shard, twin_of
 from muster.runtime import _internal as _runtime
-
-
-@functools.cache
-def staging_memory(device: Any) -> jax.sharding.Sharding | None:
-    """Where a device's shards go on their way to the slot. None copies them straight there.
-
-    Like Orbax, it pins memory only on GPUs. On CPU a shard is host memory already, and a view that
-    outlived `save` would stop the next step from reusing the donated buffer.
-    """
-    return pinned_memory(device) if device.platform == "gpu" else None
-
-
-def is_staged() -> bool:
-    return staging_memory(jax.local_devices()[0]) is not None
-
-
-def needs_transfers() -> bool:
-    return jax.default_backend() != "cpu" or is_staged()
 
 
 def _default_bound() -> int:
@@ -49,12 +31,6 @@ def await_step(state: Any, thoroughly: bool) -> None:
     arrays = (leaf for leaf in reversed(jax.tree.leaves(state)) if isinstance(leaf, kinds))
     for leaf in arrays if thoroughly else itertools.islice(arrays, 1):
         (_runtime.array_in(leaf) if isinstance(leaf, jax.Ref) else leaf).block_until_ready()
-
-
-def pinned_memory(device: Any) -> jax.sharding.Sharding | None:
-    if any(memory.kind == "pinned_host" for memory in device.addressable_memories()):
-        return _runtime.single_device_sharding(device, memory_kind="pinned_host")
-    return None
 
 
 class Room(Protocol):
@@ -128,7 +104,7 @@ class Snapshot:
         self._waiting: dict[int, Any] = {}  # The device of each source that has yet to move.
         self._moving: dict[int, Any] = {}
         self._staged: set[int] = set()  # Those that are moving to pinned memory.
-        if needs_transfers():
+        if _pinned.needs_transfers():
             for i, source in enumerate(self._sources):
                 if isinstance(source, jax.Array):
                     self._sources[i] = source.addressable_data(0)
@@ -147,7 +123,7 @@ class Snapshot:
                 continue
             load[device] += shard.nbytes
             self._moving[i] = self._waiting.pop(i)
-            if shard.nbytes <= self._bound and (place := staging_memory(device)):
+            if shard.nbytes <= self._bound and (place := _pinned.staging_memory(device)):
                 pinned[i] = place
             else:
                 self._sources[i] = twin_of(shard)

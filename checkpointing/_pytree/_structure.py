@@ -95,13 +95,12 @@ class Structure:
     def _outline(
         self, positions: Iterable[int], shared: set[int], empties: list[tuple[Path, str]]
     ) -> Outline:
-        outline, numbers = Outline([], [], empties), dict[Any, int]()
+        cuts, numbers = _layout.Distinct[Cut](), dict[Any, int]()
+        outline = Outline([], cuts.values, empties)
         for i in positions:
             key = (self.specs[i], self._places[i]) if i in shared else None
             if key and key not in numbers:
-                cut = self._cut(i)
-                outline.cuts += [cut] * (cut not in outline.cuts)
-                numbers[key] = outline.cuts.index(cut)
+                numbers[key] = cuts.number(self._cut(i))
             outline.parts.append(Part(self.paths[i], numbers.get(key), i in self._places))
         return outline
 

@@ -1,6 +1,7 @@
 """Matches a target to the saved leaves, and builds the restored state from filled buffers."""
 
 import collections
+import itertools
 import json
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,8 +11,16 @@ import jax
 
 from muster.checkpointing import _layout
 from muster.checkpointing._base import Restored
-from muster.checkpointing._layout import Box, MatchOptions, Mismatch, Path, SavedLeaf, TargetShard
-from muster.checkpointing._pytree import _recipes
+from muster.checkpointing._layout import (
+    Box,
+    Bytes,
+    MatchOptions,
+    Mismatch,
+    Path,
+    SavedLeaf,
+    TargetShard,
+)
+from muster.checkpointing._pytree import _pinned, _recipes
 from muster.checkpointing._pytree._recipes import Misfit, Recipe
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import printable
@@ -19,6 +28,7 @@ from muster.runtime._internal import printable
 _MOST_PROBLEMS = 50
 _RANDOM_STATES = (int, tuple, float), (int, tuple, type(None))
 _WAVE_BYTES = 256 << 20  # One wave is read while the last is on its way to the devices.
+_MOST_PINNED = 1 << 30  # A wave has at least one leaf, however large.
 
 
 class Contents(Protocol):
@@ -172,8 +182,9 @@ class Assembly:
         values: list[Any] = []
         try:
             settled = 0
-            for wave in self._waves():
-                buffers = self._fill(wave, taken)
+            waves = list(self._waves())
+            for wave, pinned in zip(waves, itertools.cycle(_pinned_buffers(waves))):
+                buffers = self._fill(wave, pinned, taken)
                 jax.block_until_ready(values[settled:])  # That frees the last wave's buffers.
                 settled = len(values)
                 for leaf in wave:
@@ -213,7 +224,7 @@ class Assembly:
         yield wave
 
     def _fill(
-        self, wave: list[_TargetLeaf], taken: collections.Counter[str]
+        self, wave: list[_TargetLeaf], pinned: Bytes, taken: collections.Counter[str]
     ) -> collections.deque[dict[Box, Any]]:
         """For each leaf, the values of its boxes."""
         arena, shards, buffers = _layout.Arena(), [], collections.deque[dict[Box, Any]]()
@@ -221,7 +232,11 @@ class Assembly:
             buffers.append({})
             for box, size in leaf.recipe.sizes.items() if leaf.recipe else ():
                 dtype = self._contents.leaves[leaf.saved].spec.dtype
-                shard = TargetShard(leaf.saved, box, dtype, arena.allocate(size))
+                if leaf.recipe and leaf.recipe.staging and _layout.pad(size) <= len(pinned):
+                    memory, pinned = pinned[: _layout.pad(size)], pinned[_layout.pad(size) :]
+                else:
+                    memory = arena.allocate(size)
+                shard = TargetShard(leaf.saved, box, dtype, memory)
                 buffers[-1][box] = shard.array
                 shards += [shard] if size else []
         taken.update(self._contents.fill(shards))
@@ -234,6 +249,16 @@ class Assembly:
             return leaf.recipe.build(self._contents.leaves[leaf.saved], arrays)
         except Misfit as misfit:
             return self._note(misfit, leaf.path, leaf.saved)
+
+
+def _pinned_buffers(waves: list[list[_TargetLeaf]]) -> list[Bytes]:
+    """The waves use them in turn. Fresh memory is slow, and a GPU copies fastest from pinned."""
+    staged = [[x.recipe for x in wave if x.recipe and x.recipe.staging] for wave in waves]
+    sizes = [sum(_layout.pad(n) for r in recipes for n in r.sizes.values()) for recipes in staged]
+    if not (size := min(max(sizes), _MOST_PINNED)):
+        return [_layout.allocate(0)]
+    place = next(recipe.staging for recipes in staged for recipe in recipes)
+    return [_pinned.allocate(size, place) for _ in waves[:2]]
 
 
 def _array_of(leaf: Any) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from muster.checkpointing._reading._reader import Reader
 
 # Each stream waits a round trip between two batches, and one alone may not fill a fast link.
 _PER_PEER, _MOST_PEER, _MOST_STORE = 4, 8, 16
+_NEARLY_ALL = 0.9  # Of a piece. It is then read whole, which saves its holder a copy.
+_MOST_PARTS = 1024  # In one request, whose size has a limit.
 Needs = dict[int, dict[tuple[int, Box], list[TargetShard]]]
 
 
@@ -129,6 +132,8 @@ def fill_targets(reader: Reader, needed: Needs) -> None:
         wanted[bundle] = sorted((index[key] for key in served), key=lambda piece: piece.offset)
 
     def read(bundle: int, batch: list[Piece], streams: int) -> None:
+        if not (batch := _after_parts(reader, bundle, batch, needed[bundle], streams)):
+            return
         targets = [needed[bundle][piece.leaf, piece.box] for piece in batch]
         # A piece that is exactly one target goes straight there. Any other is cut up.
         exact = [len(t) == 1 and t[0].box == p.box for p, t in zip(batch, targets, strict=True)]
@@ -143,6 +148,44 @@ def fill_targets(reader: Reader, needed: Needs) -> None:
                 _scatter(own, piece, buffer)
 
     in_streams(reader, wanted, read)
+
+
+def _after_parts(
+    reader: Reader,
+    bundle: int,
+    batch: list[Piece],
+    served: Mapping[tuple[int, Box], list[TargetShard]],
+    streams: int,
+) -> list[Piece]:
+    """Takes from a peer only what is needed of some pieces. Returns those to be read whole."""
+    rest, parts = [], dict[Piece, Piece]()
+    for piece in batch:
+        targets = served[piece.leaf, piece.box]
+        cuts = [] if targets[0].box == piece.box else [_within(piece, t.box) for t in targets]
+        if not cuts or sum(cut.nbytes for cut in cuts) > _NEARLY_ALL * piece.nbytes:
+            rest.append(piece)
+            continue
+        for cut in cuts:
+            parts |= dict.fromkeys(_layout.blocks(cut, _layout.block_shape(cut)), piece)
+    failures: list[bool] = []
+
+    def read(blocks: list[Piece]) -> None:
+        buffers = [_layout.allocate(block.nbytes).data[: block.nbytes] for block in blocks]
+        if failures or not reader.read_parts(bundle, [(parts[b], b.box) for b in blocks], buffers):
+            return failures.append(True)
+        for block, buffer in zip(blocks, buffers, strict=True):
+            _scatter(served[block.leaf, parts[block].box], block, buffer)
+
+    lots = _reader.batches(list(parts))
+    requests = [lot[n : n + _MOST_PARTS] for lot in lots for n in range(0, len(lot), _MOST_PARTS)]
+    _base.in_parallel(read, requests, streams)
+    return batch if failures else rest
+
+
+def _within(piece: Piece, box: Box) -> Piece:
+    common = _layout.overlap(piece.box, box)
+    size = _layout.dtype_from(piece.dtype).itemsize * math.prod(_layout.box_shape(common))
+    return piece._replace(box=common, nbytes=size)
 
 
 def _scatter(targets: list[TargetShard], piece: Piece, buffer: Any) -> None:

@@ -176,6 +176,24 @@ class Reader:
         ask = lambda source: source.read(self.save.id, bundle, parts, buffers)  # noqa: E731
         self._from_any(bundle, self.contents(bundle), ask)
 
+    def read_parts(
+        self, bundle: int, parts: Sequence[tuple[Piece, Box]], buffers: list[memoryview]
+    ) -> bool:
+        """Fills a buffer for each box of a piece, if the nearest copy is a peer's and is good."""
+        source: Any = next(iter(self._sources(bundle)), None)
+        if not hasattr(source, "read_parts") or source in self._silent:
+            return False
+        try:
+            source.read_parts(self.save.id, bundle, parts, buffers)
+        except Unreachable as error:
+            self._silent[source] = error
+            return False
+        except Damage:  # A read of the whole pieces reports it, and finds another copy.
+            return False
+        with self._lock:
+            self.taken[source.tier] += sum(map(len, buffers))
+        return True
+
     def load(self, bundle: int, pieces: list[Piece]) -> list[Bytes]:
         buffers = [_layout.allocate(piece.nbytes) for piece in pieces]
         self.read(bundle, pieces, buffers)

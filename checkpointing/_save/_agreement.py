@@ -8,16 +8,16 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from muster.checkpointing import _base, _history
+from muster.checkpointing import _base, _history, _layout
 from muster.checkpointing._base import BadNumbers, CheckpointError, CheckpointManagerOptions, Packed
 from muster.checkpointing._history import History, SaveInfo, UploadMark
-from muster.checkpointing._layout import Description, Encoded
+from muster.checkpointing._layout import Description, Encoded, Fit
 from muster.checkpointing._local import Manifest
 from muster.checkpointing._peers import SharedError, Votes, gravest
 from muster.checkpointing._pytree import Plan
 from muster.checkpointing._save import _checks, _redundancy, _revisions, _stages
-from muster.checkpointing._save._slots import Disk
-from muster.checkpointing._save._staging import SaveOrder, StagedSave, Stager
+from muster.checkpointing._save._disk import Disk
+from muster.checkpointing._save._staging import SaveOrder, StagedSave, Stager, Template
 from muster.checkpointing._save._tiers import Tiers
 
 _KINDS = BadNumbers, CheckpointError
@@ -31,6 +31,7 @@ class Ballot(msgspec.Struct, omit_defaults=True, kw_only=True):
     step: int = 0
     force: bool = False
     tree: str = ""  # A digest of the table.
+    fit: int = 0  # Its place among the fits. The tightest counts.
     private: bool = False
     metadata: Encoded | None = None
     metrics: str | None = None
@@ -44,7 +45,7 @@ class Ballot(msgspec.Struct, omit_defaults=True, kw_only=True):
     knows_of_loss: bool = False  # A call has raised that the last upload lost a milestone.
     uploading: bool = False  # Its part of the last upload has not ended yet.
     distrust: bool = False  # It has met damage since the last save.
-    interval: int | None = None  # What it proposes for `max_overhead`.
+    interval: float | None = None  # What it proposes for `max_overhead`.
     is_cramped: bool = False  # Its disk has no room to keep the save as a fallback.
 
 
@@ -112,7 +113,8 @@ class Agreement:
             except Exception as error:
                 staged = error
             if isinstance(staged, BaseException):
-                cause = self._disk.explained(self._stager.template, staged)
+                template = self._stager.template
+                cause = self._disk.explained(template.plan if template else None, staged)
                 ballot = replace(own, error=SharedError.of(cause, _KINDS))
             with _base.phase(order.stats, "agree"):
                 votes = group.vote(name, ballot, Ballot)
@@ -123,9 +125,11 @@ class Agreement:
             return AgreedSave(staged, staged.slot.manifest, [ballot for _, ballot in votes])
 
         agreed = offer_and_vote("agree", staged)
-        if len({ballot.tree for ballot in agreed.ballots}) > 1:
-            agreed = offer_and_vote("agree on stages", self._join(agreed.staged, step))
-        _, manifest, ballots = agreed
+        if len({(ballot.tree, ballot.fit) for ballot in agreed.ballots}) > 1:
+            fit = self._disk.fits[max(ballot.fit for ballot in agreed.ballots)]
+            agreed = offer_and_vote("agree on stages", self._join(agreed.staged, fit, step))
+        (template, *_), manifest, ballots = agreed
+        self._disk.adopt(template.plan, template.fit)
         first, private = ballots[0], any(ballot.private for ballot in ballots)
         is_same_state = all(ballot.news != "state" for ballot in ballots)
         metrics = first.metrics or (old.save.metrics if old and is_same_state else None)
@@ -135,14 +139,15 @@ class Agreement:
         manifest.metadata = first.metadata
         return agreed
 
-    def _join(self, staged: StagedSave, step: int) -> StagedSave | Exception:
-        """Each process has passed other stages of a pipeline."""
+    def _join(self, staged: StagedSave, fit: Fit, step: int) -> StagedSave | Exception:
+        """The processes have passed different stages of a pipeline, or differ in their room."""
         group, structure = self._votes.saves, staged.snapshot.plan.structure
         whole, stage = _stages.join(group, structure, problem(step))
-        blueprint = self._stager.draw(whole)
+        topology = self._disk.topology
+        blueprint = _layout.draw(whole, topology.locations, fit.copies)
         try:
-            plan = Plan(structure, blueprint, group.index)
-            return _stages.rearranged(self._tiers.local, staged, plan, stage)
+            template = Template(Plan(structure, blueprint, group.index), stage, fit, topology)
+            return _stages.rearranged(self._tiers.local, staged, template)
         except Exception as error:
             return error
 
@@ -159,19 +164,21 @@ class Agreement:
             if old := _revisions.replaced(history, save.step):
                 staged, news = _revisions.carry_over(tiers, staged, old)
             bundles = staged.own.finish(_describe(staged))
-        plan = snapshot.plan
-        save = replace(save, shared=plan.layout.shared)
+        plan, fit = snapshot.plan, staged.template.fit
+        keep = fit.keep if fit.keep != self._disk.fits[0].keep else 0
+        save = replace(save, shared=plan.layout.shared, keep=keep, is_tight=fit.is_tight)
         staged.slot.manifest = Manifest(save, history.timeline, None, plan.table, bundles)
-        if tiers.peers.topology.parity_hosts:
+        if staged.template.parity_hosts:
             last = history.kept[-1] if history.kept else None
             tiers.peers.services["spans"] = _redundancy.SpanServer(tiers, staged, last).answer
         ballot = replace(
             own,
             tree=plan.digest,
+            fit=self._disk.fits.index(fit),
             private=bool(plan.private_positions) or staged.process_state is not None,
             flaws=_checks.report_flaws(staged.own.piece_map),
             news=news,
-            is_cramped=order.is_fallback and not self._disk.has_room_for_fallbacks(plan),
+            is_cramped=order.is_fallback and not self._disk.has_room_for_fallbacks(plan, fit),
             distrust=own.distrust or staged.own.found_damage,
         )
         if not self._votes.saves.leads:

@@ -21,9 +21,10 @@ from muster.checkpointing._peers import Votes, failure
 from muster.checkpointing._save import _gauges, _redundancy
 from muster.checkpointing._save._agreement import AgreedSave, Agreement, Ballot, Refused, problem
 from muster.checkpointing._save._checks import FlawCheck, ReplicaCheck, explaining
+from muster.checkpointing._save._disk import Disk
 from muster.checkpointing._save._pacing import Pacer
 from muster.checkpointing._save._scrub import Scrubber
-from muster.checkpointing._save._slots import Disk, SlotBudget
+from muster.checkpointing._save._slots import SlotBudget
 from muster.checkpointing._save._staging import SaveOrder, StagedSave, Stager
 from muster.checkpointing._save._tiers import Tiers
 from muster.checkpointing._save._uploader import Uploader
@@ -69,7 +70,7 @@ class Committer:
             mark = self._admit(order, agreed)
             committed = self._commit(order.stats, agreed, mark)
             self._follow_up(order.stats, committed, mark)
-            self._pacer.background = time.thread_time() - started + stall
+            self._pacer.background, self._pacer.stall = time.thread_time() - started, stall
         except BaseException as error:
             is_bad = isinstance(error, BadNumbers | Drift)
             is_handled = is_bad and bool(order.supervision)
@@ -129,7 +130,7 @@ class Committer:
     def _commit(self, stats: SaveStats, agreed: AgreedSave, mark: UploadMark) -> CommittedSave:
         """Places the copies and commits. On return, every host has recorded the commit."""
         tiers, group, (staged, manifest, _) = self._tiers, self._votes.saves, agreed
-        template, topology = staged.template, tiers.peers.topology
+        template = staged.template
         mode, sampling = self._options.check_replicas, staged.snapshot.sampling
         replicas = ReplicaCheck(tiers.peers, mode, manifest.save, template, sampling)
         is_first = not self._ledger.history.recorded  # Of its timeline.
@@ -150,10 +151,9 @@ class Committer:
                 staged.slot.write(manifest)
         with group.together("recorded", text, meet=False), _base.phase(stats, "record"):
             staged.slot.commit()
-            self._disk.warn_if_short(template)
         entry = Entry(manifest.save, True, template.plan.holders)
-        if topology.parity_hosts:
-            entry = _redundancy.parity_entry(topology, template.plan, manifest)
+        if template.parity_hosts:
+            entry = _redundancy.parity_entry(template, manifest)
         committed = CommittedSave(entry, {"own": staged.own, "copies": copies})
         self._stager.note_commit(entry.save.id, staged, committed.writers)
         self._uploads.replicas, self.standing_error = replicas, None
@@ -164,13 +164,13 @@ class Committer:
         """Takes in what this process keeps for its peers, and counts the bytes received."""
         tiers, (staged, manifest, ballots) = self._tiers, agreed
         try:
-            if tiers.peers.topology.parity_hosts:
+            if staged.template.parity_hosts:
                 return _redundancy.make_parity(
                     tiers, staged, manifest, any(b.distrust for b in ballots)
                 )
             return _redundancy.fetch_copies(tiers, staged, manifest)
         except OSError as error:
-            raise self._disk.explained(staged.template, error) from None
+            raise self._disk.explained(staged.template.plan, error) from None
 
     def _follow_up(self, stats: SaveStats, committed: CommittedSave, mark: UploadMark) -> None:
         ledger, uploads = self._ledger, self._uploads

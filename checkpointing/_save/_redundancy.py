@@ -21,11 +21,11 @@ from muster.checkpointing._layout import (
     Stripes,
 )
 from muster.checkpointing._local import Manifest, SlotWriter
-from muster.checkpointing._peers import Peers, Reply, Topology
+from muster.checkpointing._peers import Peers, Reply
 from muster.checkpointing._pytree import Plan
 from muster.checkpointing._reading import Reader
 from muster.checkpointing._save._scrub import mend
-from muster.checkpointing._save._staging import StagedSave
+from muster.checkpointing._save._staging import StagedSave, Template
 from muster.checkpointing._save._tiers import Tiers
 
 _STREAMS = 4
@@ -138,17 +138,18 @@ class SpanServer:
         mend(self._tiers.reader(self._last), before, old, own.buffers([number]))
 
 
-def _groups(topology: Topology, plan: Plan, save: SaveInfo) -> dict[int, ParityGroup]:
+def _groups(template: Template, save: SaveInfo) -> dict[int, ParityGroup]:
     """The group of every bundle, parity included."""
-    if save.private not in plan.groups:
-        groups = _history.members_of(topology.parity_groups, plan.routes, save)
+    if save.private not in (plan := template.plan).groups:
+        groups = _history.members_of(template.parity_groups, plan.routes, save)
         plan.groups[save.private] = {b: g for g in groups for m in g for b in m.bundles + m.parity}
-        plan.holders |= {save.parity_bundle(process): [process] for process in range(topology.size)}
+        plan.holders |= {save.parity_bundle(n): [n] for n in range(save.processes)}
     return plan.groups[save.private]
 
 
-def parity_entry(topology: Topology, plan: Plan, manifest: Manifest) -> Entry:
-    return Entry(manifest.save, True, plan.holders, groups=_groups(topology, plan, manifest.save))
+def parity_entry(template: Template, manifest: Manifest) -> Entry:
+    groups = _groups(template, manifest.save)
+    return Entry(manifest.save, True, template.plan.holders, groups=groups)
 
 
 def make_parity(
@@ -160,7 +161,7 @@ def make_parity(
     """
     peers, template, save = tiers.peers, staged.template, manifest.save
     plan, own = template.plan, save.parity_bundle(peers.topology.index)
-    group = manifest.group = _groups(peers.topology, plan, save)[own]
+    group = manifest.group = _groups(template, save)[own]
     reader = Reader(save, lambda b: peers.sources(plan.routes[b or 0].writers), plan.layout)
     pieces = {bundle: reader.pieces(bundle) for member in group for bundle in member.bundles}
     geometry: _Geometry | None = template.parity

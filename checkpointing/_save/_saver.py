@@ -28,8 +28,9 @@ from muster.checkpointing._peers import Votes, failure
 from muster.checkpointing._save import _gauges, _revisions
 from muster.checkpointing._save._agreement import problem
 from muster.checkpointing._save._commit import Committer
+from muster.checkpointing._save._disk import Disk
 from muster.checkpointing._save._pacing import Pacer
-from muster.checkpointing._save._slots import Disk, SlotBudget
+from muster.checkpointing._save._slots import SlotBudget
 from muster.checkpointing._save._staging import Passed, SaveOrder, StagedSave, Stager
 from muster.checkpointing._save._tiers import Tiers
 from muster.checkpointing._save._uploader import Uploader
@@ -74,7 +75,7 @@ class Saver:
         self.stats: collections.deque[SaveStats] = collections.deque(maxlen=_RECENT_SAVES)
         self.uploads = uploads = Uploader(tiers, votes, ledger, threads.uploading, self.stats)
         self._pacer = pacer = Pacer(options.local.max_overhead)
-        self._stager = stager = Stager(tiers.local, tiers.peers.topology, options, pacer)
+        self._stager = stager = Stager(tiers.local, disk, options, pacer)
         self._slots = slots = SlotBudget(tiers.local, threads.preallocator, disk)
         self._committer = Committer(
             tiers, votes, options, ledger, uploads, stager, pacer, slots, disk
@@ -94,7 +95,7 @@ class Saver:
         """Goes on from step `base`. Nothing is abandoned until the next save."""
         self.ledger.resume(catalog, base)
         history = self.ledger.history
-        self.view = dataclasses.replace(self.view, history=history, last_due=None)
+        self.view = dataclasses.replace(self.view, history=history, last_due=None, polled=-1)
         self.is_trainer |= self._is_restart_of_trainer(history)
         self._stager.distrust()  # The restore may have met damage.
         # An upload takes the store over, and applies retention to the recorded timeline. So after a
@@ -267,9 +268,23 @@ class Saver:
                 f"{problem(step)}, because this manager has stopped: "
                 f"{self._votes.saves.abandoned}\nClose it, and make a new one to go on."
             )
-        if self.ledger.history.overflow and self.ledger.history.recorded:
+        history = self.ledger.history
+        if history.is_full and (history.recorded or (history.is_tight and history.uploading)):
             with _base.phase(stats, "wait"), _runtime.watchdog_paused():
                 self.call(f"save({step})", lambda _: self.uploads.make_room(problem(step)))
+
+    def pause_for_upload(self, step: int) -> None:
+        """Collective, before the save of each step. A tight fit skips saves, and does not wait."""
+        view, uploads = self.view, self.uploads
+        if view.history.uploading and view.history.is_tight and step > view.polled:
+
+            def look(running: list[Any]) -> None:
+                if not any(running):
+                    uploads.finish()
+                    self._slots.release(self.ledger.history)
+
+            self.call(f"save({step})", look, int(not uploads.wait(0)))
+            self.view = dataclasses.replace(self.view, polled=step)
 
     def _hand_over(self, order: SaveOrder, staged: StagedSave | BaseException) -> Task:
         task = Task(self.thread, functools.partial(self._committer.run, order, staged))

@@ -1,81 +1,16 @@
-"""How many slots a process holds, and whether its disk has room for them."""
+"""How many slots a process holds, and which of their memory it has ready."""
 
 import contextlib
-import dataclasses
-import errno
-import shutil
 from collections.abc import Mapping
 from typing import Any
 
-import psutil
-from absl import logging
-
-from muster.checkpointing import _layout, _local, _pytree
-from muster.checkpointing._base import LocalCheckpointOptions
+from muster.checkpointing import _layout, _pytree
 from muster.checkpointing._history import History
 from muster.checkpointing._layout import ABSENT, PATIENCE, PieceMap, Spans
-from muster.checkpointing._local import Kind, Lease, LocalTier, Preallocator
-from muster.checkpointing._peers import Topology
+from muster.checkpointing._local import Kind, LocalTier, Preallocator
 from muster.checkpointing._pytree import Plan
-from muster.checkpointing._save._staging import Stager, Template
-from muster.runtime._internal import printable
-
-_AMPLE = 4  # Room is ample if it is this many times what all the slots could take.
-
-
-@dataclasses.dataclass(frozen=True)
-class Disk:
-    lease: Lease
-    run: str
-    topology: Topology
-    options: LocalCheckpointOptions
-    has_persistent: bool
-
-    def warn_if_short(self, template: Template) -> None:
-        """For a moment at which no process grows a slot. A short job may never need them all."""
-        if not template.is_measured and self.topology.index == self.topology.disk_sharers[0]:
-            template.is_measured = True
-            if text := self._shortage(template.plan):
-                logging.warning("%s", text)
-
-    def explained(self, template: Template | None, error: BaseException) -> BaseException:
-        """The error, with advice if the disk is full."""
-        is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-        text = self._shortage(template.plan) if is_full and template else None
-        return OSError(f"{error}. {text}") if text else error
-
-    def is_ample(self, size: int) -> bool:
-        """For slots of that size in all, on each process."""
-        room = min(shutil.disk_usage(self.lease.directory).free, psutil.virtual_memory().available)
-        return bool(_AMPLE * size * len(self.topology.disk_sharers) <= room)
-
-    def has_room_for_fallbacks(self, plan: Plan) -> bool:
-        slots = _layout.slot_count(self.options.max_to_keep, self.has_persistent) + 2
-        return slots * self._slot_size(plan) <= self._room()
-
-    def _room(self) -> int:
-        """It takes the other directories on the same disk to hold as much as this one does."""
-        directory, topology = self.lease.directory, self.topology
-        hosts = {topology.locations[process].host for process in topology.disk_sharers}
-        held = 0
-        with contextlib.suppress(FileNotFoundError):
-            held = len(hosts) * _local.run_size(directory, self.run)
-        return shutil.disk_usage(directory).free + held
-
-    def _slot_size(self, plan: Plan) -> int:
-        """Over all the processes on this disk."""
-        topology, private = self.topology, _layout.bundle_size(plan.pieces[plan.private_bundle])
-        slot = _layout.slot_bytes(plan.layout, plan.routes, set(topology.disk_sharers), private)
-        return slot + (slot // (len(topology.parity_hosts) - 1) if topology.parity_hosts else 0)
-
-    def _shortage(self, plan: Plan) -> str | None:
-        try:
-            room = self._room()
-        except OSError:
-            return None
-        slot, copies = self._slot_size(plan), len(plan.holders[plan.private_bundle])
-        text = _layout.shortage(slot, room, copies, self.options, self.has_persistent)
-        return text and f"The local tier at {printable(self.lease.directory)} {text}."
+from muster.checkpointing._save._disk import Disk
+from muster.checkpointing._save._staging import Stager
 
 
 class SlotBudget:
@@ -83,7 +18,6 @@ class SlotBudget:
 
     def __init__(self, local: LocalTier, preallocator: Preallocator, disk: Disk) -> None:
         self._local, self._preallocator, self._disk = local, preallocator, disk
-        self._keep = disk.options.max_to_keep
         self._saves = 0
         self._needed_at: list[int] = []  # The last two saves at which an upload took a slot.
         self._had_upload_slot = False
@@ -95,20 +29,23 @@ class SlotBudget:
         """
         last, before, *_ = [*self._needed_at[::-1], -2 * PATIENCE, -4 * PATIENCE]
         recurs = max(last - before, self._saves - last) <= PATIENCE
-        return _layout.slot_count(
-            self._keep, is_upload_slow or recurs or history.passing > self._keep
-        )
+        fit = self._disk.fit
+        return fit.slots(is_upload_slow or recurs or history.passing > fit.keep)
 
     def prune(self, history: History, piece_maps: Mapping[Kind, PieceMap]) -> None:
         self._local.mend()
         self._disk.lease.mend()
         self._saves += 1
-        has_upload_slot = history.passing > self._keep
+        has_upload_slot = history.passing > self._disk.fit.keep
         if has_upload_slot and not self._had_upload_slot:
             self._needed_at = [*self._needed_at[-1:], self._saves]
         self._had_upload_slot = has_upload_slot
         self._local.prune(history.held, self._slots(history, False) - history.passing)
         self._preallocator.trim({kind: s.homes.spans(s.heat > 0) for kind, s in piece_maps.items()})
+
+    def release(self, history: History) -> None:
+        """Frees the slot of an upload that has ended between two saves."""
+        self._local.prune(history.held, spare=1)
 
     def prepare(
         self, history: History, piece_maps: Mapping[Kind, PieceMap], has_upload_ended: bool
@@ -116,7 +53,7 @@ class SlotBudget:
         """Readies the next save's slot, and one more if the next commit is to free none."""
         oldest = history.kept[0]
         is_slow = not has_upload_ended and oldest in history.uploading and len(history.kept) > 1
-        count = min(1 + is_slow, self._slots(history, is_slow) - history.passing)
+        count = min(1 + is_slow, max(0, self._slots(history, is_slow) - history.passing))
         wanted = {
             k: (s.homes.size, s.homes.spans(s.heat == PATIENCE)) for k, s in piece_maps.items()
         }
@@ -135,7 +72,7 @@ class SlotBudget:
             template = stager.template = stager.template_for(structure)
             plan, _ = template.plan, template.samples
             slot, earlier = stager.earlier(history)
-            size = _received_size(plan, len(disk.topology.parity_hosts))
+            size = _received_size(plan, len(template.parity_hosts))
             wanted: dict[Kind, tuple[int, Spans]] = {
                 "own": (plan.size, plan.homes.spans()),
                 "copies": (size, Spans([0], [size])),
@@ -145,7 +82,7 @@ class SlotBudget:
                 wanted["own"] = plan.size, plan.homes.spans((own.heat > 0) | (own.slots == ABSENT))
                 wanted["copies"] = copies.homes.size, copies.homes.spans(copies.heat > 0)
             # Nobody knows yet how much of the state is frozen, and so how little later slots need.
-            slots, free = self._keep + 1, len(local.free_slots())
+            slots, free = template.fit.slots(False), len(local.free_slots())
             if disk.is_ample(slots * (plan.size + size)):
                 count = max(min(free, 1), slots - (len(local.slots) - free))
             else:

@@ -9,7 +9,7 @@ from muster.checkpointing._base import CheckpointError
 from muster.checkpointing._layout import ABSENT, Outline
 from muster.checkpointing._local import LocalTier
 from muster.checkpointing._peers import Group
-from muster.checkpointing._pytree import Plan, Structure
+from muster.checkpointing._pytree import Structure
 from muster.checkpointing._save._staging import StagedSave, Template
 
 
@@ -38,9 +38,12 @@ def join(group: Group, structure: Structure, problem: str) -> tuple[Outline, Out
     return _layout.with_stages(whole, stages), stage
 
 
-def rearranged(local: LocalTier, staged: StagedSave, plan: Plan, stage: Outline) -> StagedSave:
-    """Lays the data out for another plan of the same state, which needs the same shards."""
+def rearranged(local: LocalTier, staged: StagedSave, template: Template) -> StagedSave:
+    """Lays the data out for another plan of the same state, which needs no other shards."""
     snapshot, old, held = staged.snapshot, staged.own, collections.defaultdict(list)
+    if ((plan := template.plan).table, plan.pieces) == (snapshot.plan.table, snapshot.plan.pieces):
+        plan.homes, snapshot.plan = old.homes, plan
+        return staged._replace(template=template)
     for number, piece in enumerate(old.homes.pieces):
         data = piece.view(old.memory(number)).copy()
         held[snapshot.plan.positions[piece.leaf]].append((piece.box, data))
@@ -55,4 +58,4 @@ def rearranged(local: LocalTier, staged: StagedSave, plan: Plan, stage: Outline)
         if new.old.slots[number] == ABSENT or not new.is_unchanged(number, (...,), value):
             new.claim([number])
             new.arrays([number])[0][...] = value
-    return staged._replace(template=Template(plan, stage), own=new)
+    return staged._replace(template=template, own=new)

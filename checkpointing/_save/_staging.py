@@ -10,10 +10,11 @@ import jax
 from muster.checkpointing import _base, _layout, _pytree
 from muster.checkpointing._base import CheckpointManagerOptions, Damage, SaveStats
 from muster.checkpointing._history import History, UploadMark
-from muster.checkpointing._layout import Blueprint, Encoded, Outline, PieceMap, PieceOffsets
+from muster.checkpointing._layout import Encoded, Fit, Outline, PieceMap, PieceOffsets
 from muster.checkpointing._local import Kind, LocalTier, Slot, SlotWriter
 from muster.checkpointing._peers import Topology
 from muster.checkpointing._pytree import Plan, Rotation, Sample, Sampling, Snapshot, Structure
+from muster.checkpointing._save._disk import Disk
 from muster.checkpointing._save._pacing import Pacer
 from muster.runtime._internal import progress_page
 
@@ -21,11 +22,12 @@ from muster.runtime._internal import progress_page
 class Template:
     """What serves for every save of one structure."""
 
-    def __init__(self, plan: Plan, stage: Outline) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, stage: Outline, fit: Fit, topology: Topology) -> None:
+        self.plan, self.fit, groups = plan, fit, topology.parity_groups(fit.parity)
+        self.parity_groups = groups
+        self.parity_hosts = next((g for g in groups if any(topology.index in h for h in g)), [])
         self.stage = stage  # Of the arrays that only this process has.
         self.drifted: set[_layout.Path] = set()  # The leaves whose replicas it has warned of.
-        self.is_measured = False  # Whether its need has been compared with the disk.
         self.received: PieceOffsets | None = None  # Of the last save's copies or parity.
         self.parity: Any = None  # What `make_parity` keeps from save to save.
 
@@ -95,9 +97,10 @@ class StagedSave(NamedTuple):
 
 class Stager:
     def __init__(
-        self, local: LocalTier, topology: Topology, options: CheckpointManagerOptions, pacer: Pacer
+        self, local: LocalTier, disk: Disk, options: CheckpointManagerOptions, pacer: Pacer
     ) -> None:
-        self._local, self._topology, self._options, self._pacer = local, topology, options, pacer
+        self._local, self._disk, self._options, self._pacer = local, disk, options, pacer
+        self._topology = disk.topology
         self.template: Template | None = None  # It serves until the state's structure changes.
         # The id and the piece maps of the save that the next one can share with.
         self._last: tuple[str, dict[Kind, PieceMap]] = "", {}
@@ -139,18 +142,20 @@ class Stager:
                 return None, {}
         return slot, self._last[1]
 
-    def draw(self, outline: Outline) -> Blueprint:
-        local = self._options.local
-        return _layout.draw(outline, self._topology.locations, 1 if local.parity else local.copies)
-
     def template_for(self, structure: Structure) -> Template:
-        old, index = self.template, self._topology.index
+        old, topology = self.template, self._topology
+
+        @functools.cache
+        def plan_for(copies: int) -> Plan:
+            blueprint = _layout.draw(structure.outline, topology.locations, copies)
+            return Plan(structure, blueprint, topology.index)
+
         if old and old.is_agreed_for(structure):
-            new = Template(Plan(structure, old.plan.blueprint, index), old.stage)
-            new.is_measured = old.is_measured
+            plan = Plan(structure, old.plan.blueprint, topology.index)
+            new = Template(plan, old.stage, old.fit, topology)
         else:
-            plan = Plan(structure, self.draw(structure.outline), index)
-            new = Template(plan, structure.stage([]))
+            fit = self._disk.choose(plan_for)
+            new = Template(plan_for(fit.copies), structure.stage([]), fit, topology)
         new.drifted = old.drifted & structure.positions.keys() if old else new.drifted
         return new
 
@@ -194,7 +199,7 @@ class Stager:
             plan, bound = template.plan, self._options.local.staging_bytes
             try:
                 sampling = self._sampling(template, leaves, may_upload)
-                earlier, slot = self._take_slot(history)
+                earlier, slot = self._take_slot(history, template)
                 own = SlotWriter(self._local, slot, "own", plan.homes, earlier.get("own"))
                 snapshot = self._snapshot = Snapshot(plan, leaves, own, sampling, bound)
                 stats.bytes["snapshot"] = snapshot.size
@@ -206,14 +211,13 @@ class Stager:
         blocked = stats.seconds["wait"] + stats.seconds["snapshot"]
         progress_page.saving += blocked
         if (pacer := self._pacer).budget:
-            is_typical = warm and not own.allocated
-            pacer.observe(stats.step, blocked, blocked + pacer.background if is_typical else None)
+            pacer.observe(stats.step, blocked, bool(warm) and not own.allocated)
         return StagedSave(template, snapshot, slot, own, earlier, private, metadata, metrics)
 
-    def _take_slot(self, history: History) -> tuple[dict[Kind, PieceMap], Slot]:
+    def _take_slot(self, history: History, template: Template) -> tuple[dict[Kind, PieceMap], Slot]:
         """Also returns what the save can share."""
         if history.spared is not None:
             # With nothing to restore, a damaged manifest is the only trace of a commit.
-            spare = max(1, self._options.local.max_to_keep + 1 - len(history.spared))
+            spare = max(1, template.fit.slots(False) - len(history.spared))
             self._local.prune(history.spared, spare, damaged=bool(history.newest))
         return self.earlier(history)[1], self._local.acquire()

@@ -103,7 +103,7 @@ class Uploader:
             return time.monotonic() > deadline or bool(self._votes.uploads.abandoned)
 
         self.finish()
-        while self._ledger.history.overflow:
+        while self._ledger.history.is_full:
             if self._votes.saves.lead("patience", problem, is_in_vain, bool):
                 steps = [entry.save.step for entry in self._ledger.history.owed]
                 raise CheckpointError(

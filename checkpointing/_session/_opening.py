@@ -83,11 +83,11 @@ def _open(
         cleanups.append((preallocator := Preallocator(local)).close)
         if speaks_for_host:
             _runs.deal_with_others(directory, run, options.local.remove_other_runs)
+    disk = Disk(lease, run, topology, options.local, bool(persistent))
     peers = Peers(group, job, topology, options.local.encrypt, local)
     cleanups.append(peers.close)
     tiers, votes = Tiers(local, peers, persistent), Votes(group, peers, job)
     catalog = _survey.survey(tiers, votes.saves, verify)
-    disk = Disk(lease, run, topology, options.local, bool(persistent))
     saver = Saver(
         tiers, votes, options, disk, Threads(saving, uploading, preallocator), catalog, start
     )

@@ -67,6 +67,7 @@ class Session:
     def arrive(self, step: int) -> bool:
         """Collective. Notes the trainer's step, and returns whether the job is to stop."""
         self.watch.reached(step)
+        self.saver.pause_for_upload(step)
         if scheduled := self._schedule.arrive(step):
             self.saver.view = self.saver.view.wanting(scheduled.upload)
             if scheduled.stop and self.watch.step is None:

@@ -17,7 +17,7 @@ from muster.checkpointing._layout import _chunks
 from muster.checkpointing._local import _slot
 from muster.checkpointing._offline import _archive, _export, _following
 from muster.checkpointing._peers import _slot_access, _transport, _tree
-from muster.checkpointing._pytree import _snapshot, _targets
+from muster.checkpointing._pytree import _pinned, _snapshot, _targets
 from muster.checkpointing._reading import _gathering, _reader
 from muster.checkpointing._save import _scrub, _upload
 from muster.runtime import _compilation, _devices, _internal, _jax
@@ -316,16 +316,25 @@ def wait_for_the_local_save(manager, *timeout):
 # Stand-ins for other machines.
 
 
+def _copying_assembler(*arguments):
+    """A GPU never keeps the host's buffer, as the CPU does."""
+    assemble = _jax.assembler(*arguments)
+    return lambda shards, devices: assemble([shard.copy() for shard in shards], devices)
+
+
 def as_on(platform):
     """Takes the path of a "gpu" or a "tpu", or stays on that of the "cpu"."""
     if platform == "gpu":
-        return mock.patch.object(_snapshot, "staging_memory", _snapshot.pinned_memory)
-    return mock.patch.object(_snapshot, "needs_transfers", lambda: platform == "tpu")
+        return _together(
+            mock.patch.object(_pinned, "staging_memory", _pinned.pinned_memory),
+            mock.patch.object(_internal, "assembler", _copying_assembler),
+        )
+    return mock.patch.object(_pinned, "needs_transfers", lambda: platform == "tpu")
 
 
 def is_staged():
     """Whether saves go through pinned host memory."""
-    return _snapshot.is_staged()
+    return _pinned.is_staged()
 
 
 def cache_variables(directory, processes):

@@ -56,7 +56,7 @@ def test_a_script_that_never_makes_a_step_gets_three_attempts(tmp_path, cli, eit
     result = cli("run", "--restarts", "6", *either_way, write_script(tmp_path, source))
     assert (result.returncode, result.stdout) == (3, "[0] 0\n[0] 1\n[0] 2\n")
     host = f", on {os.uname().nodename}" if either_way else ""
-    assert re.findall(r"(?m)^[\d-]{10} [\d:]{8} (.*)", result.stderr) == [
+    assert re.findall(r"(?m)^[\d-]{10} [\d:]{8} (muster: .*)", result.stderr) == [
         f"muster: process 0 exited with status 3{host}. Restart 1 of 6.",
         f"muster: process 0 exited with status 4{host}. Restart 2 of 6.",
         "muster: the job has failed 3 times in a row before its first step, so it stops. "

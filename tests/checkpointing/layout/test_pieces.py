@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 
 import jax
 import numpy as np
@@ -33,16 +32,17 @@ def test_spans_behave_as_sets(seed):
     assert list(one.covers(*probes)) == [probe <= a for probe in each]
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_every_option_that_is_advised_fits(seed):
-    rng = random.Random(seed)
-    copies, keep, share, room = (rng.randint(1, most) for most in (3, 5, 100, 1500))
-    options = LocalCheckpointOptions(copies=copies, max_to_keep=keep)
-    text = _layout.shortage(share * copies, room, copies, options, True)
-    assert (text is None) == ((keep + 2) * copies * share <= room)
-    advised = re.findall(r"Options\((?:copies=(\d))?(?:, )?(?:max_to_keep=(\d))?\)", text or "")
-    assert all((int(k or keep) + 2) * int(c or copies) * share <= room for c, k in advised)
-    assert not text or bool(advised) == (3 * share <= room)
+@pytest.mark.parametrize("hosts", [1, 2, 3, 4, 9, 64])
+@pytest.mark.parametrize("chosen", [{}, {"copies": 3}, {"parity": 8}, {"max_to_keep": 3}])
+def test_each_fit_respects_the_options_survives_a_host_and_needs_less_than_the_last(hosts, chosen):
+    fits = _layout.fits(LocalCheckpointOptions(**chosen), hosts, has_persistent=True)
+    shares = [f.slots(True) * (f.parity / (f.parity - 1) if f.parity else f.copies) for f in fits]
+    assert shares == sorted(set(shares), reverse=True)
+    for fit in fits:
+        assert fit.copies > 1 or fit.parity
+        found = {"copies": fit.copies, "parity": fit.parity, "max_to_keep": fit.keep}
+        assert found.items() >= chosen.items()
+    assert chosen or hosts < 3 or shares[-1] <= 3
 
 
 @pytest.mark.parametrize("seed", range(30))

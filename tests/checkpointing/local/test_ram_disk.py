@@ -1,11 +1,8 @@
-"""A RAM disk that is emptied under a live job, as by systemd's RemoveIPC, or that is too small."""
+"""A RAM disk that is emptied under a live job, as by systemd's RemoveIPC."""
 
 import shutil
-import subprocess
 from unittest import mock
 
-import jax
-import numpy as np
 import pytest
 
 from muster import barrier, checkpointing, testing
@@ -13,7 +10,7 @@ from muster.checkpointing import CheckpointError
 from tests.checkpointing import scenario as s
 from tests.checkpointing import seams
 from tests.checkpointing.seams import PHASES
-from tests.helpers import logs, need
+from tests.helpers import logs
 
 
 @testing.multiprocess(processes=2)
@@ -62,28 +59,3 @@ def test_steps_that_cannot_be_put_back_are_still_restored(tmp_path):
         assert any("cannot be put back: [Errno 28] Cannot allocate" in text for text in messages)
         s.check(manager, 3)
     s.recover(tmp_path, 3, store=False)
-
-
-def outgrow(root):
-    state = {"x": np.ones(1 << 17)}
-    with logs() as messages, s.crashing(root, store=False, keep=4, asynchronous=False) as manager:
-        manager.save(0, state)
-        advice = (
-            "needs 20.0 MiB for 5 slots if every leaf changes, but its disk has room for 13.0 MiB. "
-            "Make the disk larger, or pass LocalCheckpointOptions(max_to_keep=2) or "
-            "LocalCheckpointOptions(copies=1)."
-        )
-        expected = [f"The local tier at {s.host(root)} {advice}"]
-        assert messages == ([] if jax.process_index() else expected), messages
-        with pytest.raises(CheckpointError, match=r"No space left.*needs 20.0 MiB.*max_to_keep=2"):
-            for step in range(1, 5):
-                manager.save(step, {"x": state["x"] + step})
-
-
-def test_the_first_save_compares_the_whole_need_with_the_disk(tmp_path):
-    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=13m", "tmpfs", tmp_path])
-    need(mount.returncode == 0, "root, to mount a small disk")
-    try:
-        testing.run(outgrow, tmp_path)
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
