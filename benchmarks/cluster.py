@@ -5,11 +5,8 @@ python -m benchmarks.cluster [PART ...]
 
 import argparse
 import asyncio
-import collections
 import contextlib
-import itertools
 import os
-import random
 import shutil
 import signal
 import statistics
@@ -24,7 +21,7 @@ import psutil
 from benchmarks import common, crowds
 from muster import barrier
 from muster.launcher._internal import read_status
-from tests.helpers import ROOT, unsupervised, until, write_script
+from tests.helpers import unsupervised, until, write_script
 from tests.launcher import rig as rigs
 from tests.launcher.simulation import Cost, simulate
 
@@ -261,79 +258,7 @@ def launchers(args):
     common.print_table(title, headers, sorted(rows, key=lambda row: row[0]))
 
 
-# The example, on six devices however many hosts there are, so that its arithmetic stays the same.
-ELASTIC = f"""
-    import flax.linen, jax, optax
-    import muster.checkpointing
-    import argparse, os, pathlib, socket, sys
-    sys.path.insert(0, {str(ROOT)!r})
-    from examples import train_transformer as example
-
-    size, report = int(os.environ["MUSTER_NUM_PROCESSES"]), example.report
-    jax.config.update("jax_num_cpu_devices", 6 // size)
-    example.WIDTH = 48
-    place = dict(pid=os.getpid(), process=int(os.environ["MUSTER_PROCESS_ID"]), size=size)
-    example.report = lambda event, **details: report(event, **details, **place)
-    root = pathlib.Path(sys.argv[1])
-    local = str(root / socket.gethostname() / "ram")
-    files = dict(text=example.__file__, persistent=root / "store", weights=root / "weights")
-    example.train(argparse.Namespace(local=local, steps=int(sys.argv[2]), **files))
-    """
-
-
-def train_through(count, steps, rng):
-    """The final weights, the faults by kind, and the job's status."""
-    names, done = (f"node{n}" for n in itertools.count()), collections.Counter()
-    with common.ram_directory() as root, rigs.Rig(root) as rig:
-        flags = ["--hosts=2:3", "--restarts=100", "--hang-timeout=10"]
-        launch = rigs.muster(root, *flags, script=[write_script(root, ELASTIC), root, steps])
-
-        def add_hosts(total):
-            while len(alive := [h for h in rig.launchers if rig.family(h)]) < total:
-                rig.start(next(names), launch, XLA_FLAGS="--xla_backend_optimization_level=0")
-            until(lambda: {*alive} <= {*(s := status()).hosts, *s.standbys, *s.set_aside})
-
-        def status():
-            with contextlib.suppress(ValueError):
-                return read_status(str(root / "my job é"))
-            return argparse.Namespace(hosts=[], standbys=[], set_aside=[])
-
-        add_hosts(3)
-        for _ in range(count):
-            kind = rng.choice(["kill", "hang", "shrink", "standby", "standby for process 0"])
-            if kind.startswith("standby") or len(status().hosts) < 3:
-                add_hosts(len(status().hosts) + 1)
-            since = time.time()
-            until(lambda since=since: len(rig.of("step", since)) > 6, PATIENCE)
-            time.sleep(rng.random())
-            seats = {event["process"]: event for event in rig.of("step", since)}
-            victim = seats[0] if kind.endswith("0") else rng.choice(list(seats.values()))
-            if kind in ("kill", "hang"):
-                os.kill(victim["pid"], signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-            else:
-                rig.vanish(victim["host"])
-            after = rig.next_step(since, PATIENCE)
-            if kind not in ("kill", "hang"):
-                kind = "shrink" if len(after) < len(seats) else "standby"
-                kind += ", process 0" * (victim["process"] == 0)
-            done[kind] += 1
-            print(done.total(), kind, len(after), after[0]["step"], file=sys.stderr)
-        assert set(rig.statuses([h for h in rig.launchers if rig.family(h)], 1800)) == {0}
-        return (root / "weights").read_bytes(), done, status()
-
-
-def chaos(args):
-    steps = 30 * args.faults
-    weights, done, status = train_through(args.faults, steps, random.Random(args.seed))
-    expected, _, undisturbed = train_through(0, steps, None)
-    assert not undisturbed.restarts and len(status.restarts) == args.faults, status
-    repeated = max(restart.step - restart.restored_step for restart in status.restarts)
-    print(f"\n{args.faults} faults in {steps} steps and {status.seconds:.0f} s: {dict(done)}.")
-    print(f"At most {repeated} steps were repeated. Identical weights: {weights == expected}.")
-    assert weights == expected
-
-
-def soak(args):
+def busy(args):
     with common.ram_directory() as root, rigs.Rig(root) as rig, contextlib.ExitStack() as stack:
         for host in "abcd":
             rig.start(host, rigs.muster(root, "--hosts=3", "--restarts=9", "--hang-timeout=60"))
@@ -355,8 +280,6 @@ if __name__ == "__main__":
     parser.add_argument(
         "--torchrun", default=os.environ.get("MUSTER_TORCHRUN") or shutil.which("torchrun")
     )
-    parser.add_argument("--faults", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=int, default=30)
     parser.add_argument("--hosts", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--layers", type=int, default=300)
@@ -369,7 +292,6 @@ if __name__ == "__main__":
         launchers,
         crowds.leader,
         crowds.hub,
-        chaos,
-        soak,
+        busy,
     )
     common.run_parts(parser, **{part.__name__: part for part in parts})
