@@ -9,27 +9,24 @@ markdown_extensions:
 nav:
   - index.md
   - tutorial.md
-  - Recipes:
-      - sizing.md
-      - cluster.md
-      - from-orbax.md
-      - fine-tuning.md
-      - evaluating.md
-      - rolling-back.md
-      - rescue.md
-      - testing.md
-      - everyday.md
-  - Guides:
+  - cluster.md
+  - from-orbax.md
+  - Train:
+      - loop.md
       - checkpointing.md
-      - barriers.md
+      - sizing.md
+      - everyday.md
+  - Operate:
+      - watching.md
       - hangs.md
-      - launching.md
-      - command.md
+      - rescue.md
+  - Build on it:
+      - barriers.md
+      - testing.md
   - Look up:
       - reference.md
       - errors.md
   - Background:
       - benchmarks.md
-      - scale.md
       - architecture.md
       - format.md

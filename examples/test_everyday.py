@@ -1,4 +1,4 @@
-"""The short recipes of docs/everyday.md and docs/rolling-back.md."""
+"""The short recipes of docs/everyday.md and docs/checkpointing.md."""
 
 import subprocess
 import sys
@@ -70,27 +70,6 @@ def test_save_by_the_clock_or_on_request(tmp_path):
                 break
 
     assert operator.communicate(timeout=60)[0] == f"Step {step} is persistent.\n"
-
-
-def test_survive_a_nan(tmp_path):
-    local, persistent, state = tmp_path / "local", tmp_path / "run", jnp.zeros(2)
-    batches = iter([1, 1, np.nan, 1, 1, 1, 1, 1])
-
-    def train_step(state, batch):
-        return state + batch
-
-    with checkpointing.CheckpointManager(local, persistent) as manager:
-        step = 0
-        while step < 6:
-            state = train_step(state, next(batches))
-            try:
-                manager.save(step, state)
-            except checkpointing.BadNumbers:  # on every process: the last save has failed
-                restored = manager.restore(state, donate=True)
-                state, step = restored.state, restored.step  # The bad batch is not repeated.
-            step += 1
-
-    assert checkpointing.load(persistent).state["value"].tolist() == [6, 6]
 
 
 @testing.multiprocess(processes=2)

@@ -39,8 +39,9 @@ def metrics_of(job: JobStatus, ram: int, now: float) -> Iterator[Metric]:
     for name, (value, text) in gauges.items():
         if value is not None:
             yield GaugeMetricFamily(f"muster_{name}", text, value)
-    text = "Seconds for which saves have held the training up."
-    yield CounterMetricFamily("muster_save_blocked_seconds", text, job.saving_seconds)
+    yield CounterMetricFamily(
+        "muster_save_blocked_seconds", "For which saves have held training up.", job.saving_seconds
+    )
     state = GaugeMetricFamily("muster_state", "1 for the job's state.", labels=["state"])
     for name in _STATES:
         state.add_metric([name], name == job.state)

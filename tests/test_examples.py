@@ -102,12 +102,9 @@ def test_python_in_the_docs_comes_from_code_that_runs(page):
         assert any(lines(block) in source for source in sources), block
 
 
-@pytest.mark.parametrize(
-    ("recipe", "page"),
-    [("slurm.sh", "launching"), ("slurm_hosts.sh", "cluster"), ("kubernetes.yaml", "cluster")],
-)
-def test_the_guides_quote_their_recipes(recipe, page):
-    assert (EXAMPLES / recipe).read_text() in (ROOT / "docs" / f"{page}.md").read_text()
+@pytest.mark.parametrize("recipe", ["slurm.sh", "slurm_hosts.sh", "kubernetes.yaml"])
+def test_the_guide_to_clusters_quotes_its_recipes(recipe):
+    assert (EXAMPLES / recipe).read_text() in (ROOT / "docs" / "cluster.md").read_text()
 
 
 def test_the_kubernetes_manifest_fits_the_schema_and_the_command():

@@ -18,10 +18,9 @@ from muster import checkpointing
 from tests.helpers import MUSTER, ONE_DEVICE, ROOT, muster_here, until
 
 SCRIPTS = {
-    "tutorial": ["tutorial/plain.py", "tutorial/train.py", "tutorial/weights.py"],
+    "tutorial": ["tutorial/train.py", "tutorial/weights.py"],
     "sizing": ["recipes/long_run.py"],
-    "fine-tuning": ["recipes/warm_start.py"],
-    "evaluating": ["recipes/evaluate.py"],
+    "everyday": ["recipes/warm_start.py", "recipes/evaluate.py"],
     "watching": ["alert.py"],
     "testing": ["test_recovery.py"],
 }
@@ -147,8 +146,7 @@ def test_a_long_run_is_evaluated_fine_tuned_and_branched(python):
     scores = re.findall(r"step (\d+): score \1\n", python("recipes/evaluate.py")[0])
     assert scores[0] == "1000" and scores[-1] == "3000"
 
-    (ls,) = commands("fine-tuning")
-    assert "params.encoder" in muster(ls)
+    assert "params.encoder" in muster(["ls", "checkpoints", "--step", "3000"])
     assert python("recipes/warm_start.py")[0] == "Fine-tuned from step 0 to step 2.\n"
     assert python("recipes/warm_start.py")[0] == "Fine-tuned from step 3 to step 2.\n"
     tuned = checkpointing.load("tuned").state
