@@ -31,6 +31,7 @@ soak: $(VENV)/.test
 		tests/checkpointing/store/test_takeover.py -k 'every_phase or paused_before'
 	MUSTER_TEST_SEEDS=25 $(BIN)/pytest --timeout 3600 tests/launcher/test_protocol.py \
 		tests/launcher/test_routine.py
+	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.soak
 	$(SEARCH).schedules --schedules 1000
 	$(SEARCH).chaos --rounds 40
 	$(SEARCH).adapters.orbax_suite

@@ -1,12 +1,16 @@
 """Correctness and speed on the accelerator that JAX finds, in one process. See docs/benchmarks.md.
 
-python -m benchmarks.accelerator [correctness] [saves] [pacing] [restores] [--gib 10] [--step 1.0]
+python -m benchmarks.accelerator [PART ...] [--gib 10] [--step 1.0]
+
+The parts are launches, correctness, saves, pacing, restores and loop. Run `saves --gib 40` too.
 """
 
 import argparse
 import contextlib
 import functools
+import os
 import statistics
+import subprocess
 import sys
 import time
 import traceback
@@ -18,8 +22,10 @@ import numpy as np
 from benchmarks import common
 from benchmarks.common import ms, times
 from benchmarks.systems import open_system
+from muster import checkpointing, training
 from tests.checkpointing import scenario
 from tests.checkpointing.pytree import test_devices, test_leaves
+from tests.helpers import MUSTER, ROOT, write_script
 
 LEAVES = 160
 
@@ -223,11 +229,73 @@ def restores(args):
     common.print_table(f"A restore, {args.gib:g} GiB", headers, rows)
 
 
+KILLED_ONCE = """
+import os, signal, sys, time
+import jax, jax.numpy as jnp
+from muster import checkpointing, runtime, training
+runtime.initialize()
+seen = []
+jax.monitoring.register_event_listener(lambda event, **_: seen.append(event))
+train_step = jax.jit(lambda x: jnp.tanh(x @ x), donate_argnums=0)
+with checkpointing.CheckpointManager(sys.argv[1]) as manager:
+    loop = training.Loop(manager, jnp.eye(512), int, steps=20)
+    for step, _ in loop:
+        loop.state = train_step(loop.state)
+        if step == 10 and os.environ["MUSTER_RESTART_COUNT"] == "0":
+            time.sleep(10)  # For the spare, which must leave the device alone.
+            print("killed", time.time())
+            os.kill(os.getpid(), signal.SIGKILL)
+print("finished", time.time(), sum(event.endswith("/cache_hits") for event in seen))
+"""
+
+
+def launches(_):
+    """It comes first, while this process has not taken the device."""
+
+    def output(*words):
+        return subprocess.check_output(list(map(str, words)), text=True, timeout=300)
+
+    with common.ram_directory() as root:
+        print(output(sys.executable, ROOT / "examples/quickstart.py", root / "a", root / "b"))
+        words = output(*MUSTER, "run", "--restarts=1", write_script(root, KILLED_ONCE), root / "c")
+    killed = float(words.partition("killed ")[2].split()[0])
+    finished, hits = words.partition("finished ")[2].split()[:2]
+    assert int(hits), "The compilation cache did not hit."
+    print(f"From a kill to the job's end: {float(finished) - killed:.1f} s, and {hits} cache hits.")
+
+
+def loop(args):
+    """Its cost with a step that the host never waits for, and whether steps can be replayed."""
+    target = common.abstract(common.even(LEAVES, args.gib * 1024), 1)
+    trainer, events, begun = Trainer(target, args.step), [], []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    with common.ram_directory() as root, checkpointing.CheckpointManager(root) as manager:
+        trainer.loop(4, manager.save)
+        by_hand = trainer.loop(12, manager.save)
+    with common.ram_directory() as root, checkpointing.CheckpointManager(root) as manager:
+        looping = training.Loop(manager, trainer.state, int, steps=18)
+        for _ in looping:
+            begun.append(time.perf_counter())
+            looping.state = train_step(looping.state, trainer.rounds)
+            looping.report(loss=looping.state["leaf0"][0])
+    print(f"\nA step: {ms(by_hand)} ms by hand, and {ms((begun[-1] - begun[5]) / 12)} with Loop.")
+
+    # Threads add in any order, unless XLA_FLAGS has --xla_gpu_deterministic_ops=true.
+    scatter = jax.jit(lambda x, noise: x.at[jnp.arange(len(noise)) % 8].add(noise))
+    noise = jax.random.normal(jax.random.key(0), (1 << 20,))
+    with common.ram_directory() as root, checkpointing.CheckpointManager(root) as manager:
+        audited = training.Loop(manager, jnp.zeros(8), int, steps=6, audit_every=2)
+        for _ in audited:
+            audited.state = scatter(audited.state, noise)
+    found = [event for event in events if event.startswith("/muster/events/")]
+    print(f"With XLA_FLAGS={os.environ.get('XLA_FLAGS', '')!r}, audits reported {found}.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=10, help="the size of the state")
     parser.add_argument("--step", type=float, default=1.0, help="the seconds of a training step")
     parser.add_argument("--as-gpu", action="store_true", help="on a CPU, go through pinned memory")
     with test_devices.as_on("gpu") if "--as-gpu" in sys.argv else contextlib.nullcontext():
-        parts = (correctness, saves, pacing, restores)
+        parts = (launches, correctness, saves, pacing, restores, loop)
         common.run_parts(parser, **{part.__name__: part for part in parts})

@@ -1,8 +1,9 @@
 """The time from SIGKILL to the next step, under `muster run`. See docs/benchmarks.md.
 
-python -m benchmarks.restart
+python -m benchmarks.restart [recoveries] [own_cost]
 """
 
+import argparse
 import itertools
 import json
 import os
@@ -12,10 +13,11 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 
 from benchmarks import common
-from tests.helpers import until
+from tests.helpers import run_to_the_end, until, write_script
 
 TRAINER = os.path.join(os.path.dirname(__file__), "..", "examples", "train_transformer.py")
 EVENTS = {
@@ -92,8 +94,7 @@ def measure(launcher, processes, has_spare):
     return [end - start for start, end in itertools.pairwise(marks)], held
 
 
-def main():
-    common.print_machine()
+def recoveries(_):
     rows, baselines = [], {}
     for processes, spare, cache in CASES:
         runs = [recover(processes, spare, cache) for _ in range(REPEATS)]
@@ -108,5 +109,44 @@ def main():
     )
 
 
+START = """
+import os, sys, time
+import jax, numpy as np
+if sys.argv[1] == "bare":
+    address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+    jax.distributed.initialize(address, 4, int(os.environ["RANK"]))
+else:
+    from muster import checkpointing, runtime
+    runtime.initialize()
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+state = [jax.make_array_from_callback((64,), sharding, lambda _: np.ones(16)) for _ in range(32)]
+if sys.argv[1] == "bare":
+    print("ready", time.time(), time.process_time())
+else:
+    with checkpointing.CheckpointManager(f"{sys.argv[2]}/{jax.process_index()}", sys.argv[3]) as m:
+        restored = m.restore(state)
+        print("ready", time.time(), time.process_time())
+        assert not (restored and "orbax.checkpoint" in sys.modules)
+        m.save(0, state)
+"""
+
+
+def own_cost(_):
+    """Until four processes have their state, from their start. The first turn makes the step."""
+    turns = {"bare": [], "Muster": []}
+    with common.ram_directory() as root:
+        script = write_script(root, START)
+        for _ in range(8):
+            for name, own in turns.items():
+                start = time.time()
+                statuses, outputs = run_to_the_end(script, 4, name, root, root / "store")
+                assert not any(statuses), outputs
+                found = [text.partition("ready")[2].split()[:2] for text in outputs]
+                own.append(np.array(found, float).max(axis=0) - [start, 0])
+    rows = [[name, *(f"{x:.2f}" for x in np.median(own[1:], 0))] for name, own in turns.items()]
+    common.print_table("A start on four processes", ["s", "wall", "CPU of a process"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    common.run_parts(parser, recoveries=recoveries, own_cost=own_cost)

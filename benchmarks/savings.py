@@ -1,13 +1,18 @@
 """What frozen leaves, parity and a prepared first save spare, beside their floors.
 
-python -m benchmarks.savings [frozen] [parity] [slots] [floors]. See docs/benchmarks.md.
+python -m benchmarks.savings [frozen] [parity] [slots] [floors] [first] [shapes].
+See docs/benchmarks.md.
 """
 
 import argparse
+import functools
+import gc
+import shutil
 import statistics
 import time
 
 import jax
+import numpy as np
 
 from benchmarks import common
 from benchmarks.checkpoints import STATES, Trainer
@@ -180,6 +185,49 @@ def floors(_):
     common.print_table("Beside the floor", [*headers, "restore", "floor", "ratio"], rows)
 
 
+def measure_first(root, shapes):
+    """With no restore before it. The first turn finds untouched memory, and does not count."""
+    target = common.abstract(shapes, 2)
+    state, seconds = common.make(target), {"Muster": [], "floor": []}
+
+    def first_save(system):
+        system.save(1, state)
+        system.wait()
+
+    for _ in range(4):
+        for name, own in seconds.items():
+            system = open_system(name, root, target)
+            own.append(timed(functools.partial(first_save, system))[0])
+            barrier.wait()
+            del system
+            gc.collect()
+            shutil.rmtree(root / f"host-{jax.process_index()}")
+    return {name: median(own[1:]) for name, own in seconds.items()}
+
+
+def first(_):
+    rows = []
+    for title, shapes in STATES.items():
+        with common.ram_directory() as root:
+            own, floor = common.worst(common.launch(measure_first, root, shapes)).values()
+        rows.append([title, ms(own), ms(floor), times(own / floor)])
+    common.print_table("An unprepared first save", ["ms", "Muster", "floor", "ratio"], rows)
+
+
+def measure_shapes(root, count):
+    state = jax.device_put([np.ones(n + 1, np.uint8) for n in range(count)])
+    system = open_system("Muster", root, None)
+    return timed(lambda: (system.save(1, state), system.wait()))[0]
+
+
+def shapes(_):
+    for count in 1000, 10_000:
+        with common.ram_directory() as root:
+            (seconds,) = common.launch(measure_shapes, root, count, processes=1)
+        print(f"A first save of {count:,} distinct shapes takes {ms(seconds)} ms.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    common.run_parts(parser, frozen=frozen, parity=parity, slots=slots, floors=floors)
+    parts = frozen, parity, slots, floors, first, shapes
+    common.run_parts(parser, **{part.__name__: part for part in parts})

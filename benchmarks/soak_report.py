@@ -51,7 +51,7 @@ def print_tables(runs, kinds, hang_timeout):
         print(
             f"\n{(end - start) / 60:.1f} min, {step + 1} steps of {step_seconds(run):.3f} s, loss "
             f"{first:.2f} to {last:.2f}, {run['alerts']} alerts ({run['repeated alerts']} twice). "
-            f"{usage}"
+            f"{run['struck']} good batches were skipped after two deaths. {usage}"
         )
     if all(lost[kind] for kind in LLAMA):
         own = sum(count * statistics.fmean(lost[kind]) for kind, count in LLAMA.items())

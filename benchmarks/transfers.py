@@ -1,6 +1,6 @@
 """The memory of uploads and restores, and their speed on slow links. See docs/benchmarks.md.
 
-python -m benchmarks.transfers [memory] [leaves] [bucket] [network]
+python -m benchmarks.transfers [memory] [leaves] [bucket] [network] [reshard]
 """
 
 import argparse
@@ -203,6 +203,33 @@ def network(_):
     common.print_table("1 Gbit/s and 5 ms each way, 256 MiB a process", headers, rows)
 
 
+def rows_to_columns(root):
+    """What a process whose host was wiped receives, over what it keeps."""
+    values, local = np.arange(1 << 22, dtype=np.float32).reshape(2048, -1), jax.process_index()
+
+    def placed(*spec):
+        sharding = NamedSharding(common.mesh(1), PartitionSpec(*spec))
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+
+    with checkpointing.CheckpointManager(root / f"host-{local}") as manager:
+        manager.save(1, placed("fsdp"))
+    if local == 1:
+        testing.wipe_host(root / "host-1")
+    with checkpointing.CheckpointManager(root / f"host-{local}") as manager:
+        restored = manager.restore(placed(None, "fsdp"))
+    (shard,) = restored.state.addressable_shards
+    assert np.array_equal(shard.data, values[shard.index])
+    return restored.sources["peer"] / shard.data.nbytes
+
+
+def reshard(_):
+    rows = []
+    for count in 2, 4, 8:
+        with common.ram_directory() as root:
+            rows.append([count, times(max(common.launch(rows_to_columns, root, processes=count)))])
+    common.print_table("From rows to columns", ["processes", "received, of what it keeps"], rows)
+
+
 if __name__ == "__main__":
-    parts = (memory, leaves, bucket, network)
+    parts = (memory, leaves, bucket, network, reshard)
     common.run_parts(argparse.ArgumentParser(), **{part.__name__: part for part in parts})

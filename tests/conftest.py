@@ -36,6 +36,7 @@ for number in SIGNALS:
 LONGEST = [
     "tests/launcher/test_drains.py",
     "tests/cli/test_demo.py",
+    "tests/test_soak.py",
     "tests/launcher/test_ram.py",
     "tests/training/test_processes.py",
     "tests/launcher/test_watching.py",
