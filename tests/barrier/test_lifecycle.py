@@ -8,8 +8,6 @@ import pytest
 
 from tests.helpers import WITH_TESTS, command, run_to_the_end, write_script
 
-pytestmark = pytest.mark.compat
-
 PRELUDE = """
 import os, signal, sys, threading, time
 import jax
@@ -23,6 +21,7 @@ def job(tmp_path, body, processes=2, **environment):
     return run_to_the_end(script, processes, **environment)
 
 
+@pytest.mark.compat
 def test_an_uncaught_exception_or_an_exit_ends_the_others_waits(tmp_path):
     statuses, outputs = job(
         tmp_path,
@@ -78,6 +77,7 @@ def test_ctrl_c_interrupts_and_exit_never_hangs_but_arrivals_stand(tmp_path):
     assert "passed" in outputs[0] and "interrupted" in outputs[1]
 
 
+@pytest.mark.compat
 def test_no_thread_is_left_to_abort_the_exit_after_jax_has_been_shut_down(tmp_path):
     source = """
         import atexit, threading
@@ -110,6 +110,7 @@ def test_survivors_log_the_barrier_and_the_dead_process_before_jax_aborts_them(t
         assert "may have lost a process" in output and "process 2 (" in output
 
 
+@pytest.mark.compat
 def test_with_recoverability_survivors_go_on_as_a_subset(tmp_path):
     statuses, outputs = job(
         tmp_path,
@@ -139,6 +140,7 @@ def test_with_recoverability_survivors_go_on_as_a_subset(tmp_path):
     assert all("silent" in output and "{0: 0, 1: 1}" in output for output in outputs[:2])
 
 
+@pytest.mark.compat
 def test_subsets_pick_the_right_processes_when_index_and_service_id_differ(tmp_path):
     script = write_script(
         tmp_path,

@@ -169,7 +169,7 @@ def test_the_flags_time_the_start_and_the_steps_apart(tmp_path):
     flags = ["--restarts", "2", "--hang-timeout", "0.8", "--start-timeout", "8"]
     result = command(*MUSTER, "run", *flags, script)
     assert result.returncode == 0 and result.stdout.count("first step") == 2, result.stdout
-    first, second = result.stderr.splitlines()
+    first, second = (line for line in result.stderr.splitlines() if " muster: " in line)
     assert "no progress within the first 8 s" in first and "in compile_for" in first
     assert "no progress for 0.8 s" in second and "after step 7. Restart 2 of 2." in second
 

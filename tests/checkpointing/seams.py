@@ -15,7 +15,7 @@ from muster.checkpointing import _base, _layout, _local, _pytree, _reading, _sto
 from muster.checkpointing._formats import _orbax_item, _stored_step
 from muster.checkpointing._layout import _chunks
 from muster.checkpointing._local import _slot
-from muster.checkpointing._offline import _archive, _export, _following
+from muster.checkpointing._offline import _archive, _following, _tensor_export
 from muster.checkpointing._peers import _slot_access, _transport, _tree
 from muster.checkpointing._pytree import _pinned, _snapshot, _targets
 from muster.checkpointing._reading import _gathering, _reader
@@ -371,7 +371,7 @@ def an_upload_batch_for_each_array():
 
 
 def small_safetensors_header(size):
-    return mock.patch.object(_export, "_LARGEST_HEADER", size)
+    return mock.patch.object(_tensor_export, "_LARGEST_HEADER", size)
 
 
 def scrub_by_saves_alone():

@@ -15,6 +15,7 @@ from muster import runtime
 from muster.runtime import _compilation, _jax, _launchers, _rendezvous
 from tests.helpers import free_port, logs
 
+PATIENT = {"shutdown_timeout_seconds": 30 * 86400}
 TORCH = {
     "RANK": "1",
     "WORLD_SIZE": " 4 ",
@@ -94,7 +95,9 @@ def test_plain_python_in_an_allocation_or_a_pod_waits_for_nobody(start, variable
 def test_launchers_supply_the_arguments_and_explicit_ones_win(start):
     result, call = start(TORCH)
     assert (result.started, result.launcher, call.args) == (True, "torchrun", ("head:29500", 4, 1))
-    assert call.kwargs == {"local_device_ids": [1], "cluster_detection_method": "deactivate"}
+    assert (
+        call.kwargs == {"local_device_ids": [1], "cluster_detection_method": "deactivate"} | PATIENT
+    )
     _, call = start(TORCH | {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_ADDR": "::1"})
     assert call.args[0] == "[::1]:29501"
     _, call = start(TORCH, "other:1", process_id=np.int64(3), local_device_ids=[7])
@@ -178,10 +181,10 @@ def test_process_0_refuses_an_address_that_it_cannot_serve(start):
 
 def test_tpu_and_kubernetes_are_left_to_jax(start):
     result, call = start({"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "0"})
-    assert (result.launcher, call) == ("kubernetes", mock.call(None, None, None))
+    assert (result.launcher, call) == ("kubernetes", mock.call(None, None, None, **PATIENT))
     with mock.patch.object(_jax, "on_cloud_tpu", return_value=True):
         result, call = start({})
-    assert (result.launcher, call) == ("tpu", mock.call(None, None, None))
+    assert (result.launcher, call) == ("tpu", mock.call(None, None, None, **PATIENT))
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from muster import checkpointing, testing
 from tests.checkpointing import scenario as s
 
-pytestmark = pytest.mark.compat
-
 Moments = collections.namedtuple("Moments", "mean count")
 DTYPES = [
     "bool",
@@ -109,14 +107,17 @@ def round_trip(root):
                 assert restored.process_state == b"\x00" * jax.process_index()
 
 
+@pytest.mark.compat
 def test_every_leaf_in_a_single_process(tmp_path):
     round_trip(tmp_path)
 
 
+@pytest.mark.compat
 def test_every_leaf_on_two_processes(tmp_path):
     testing.run(round_trip, tmp_path, processes=2, devices_per_process=2)
 
 
+@pytest.mark.compat
 def test_a_typed_key_restores_into_an_eval_shape_target(tmp_path):
     def init():
         return {"key": jax.random.key(3), "w": jnp.ones(2), "step": 4, "host": np.arange(3)}
@@ -128,6 +129,7 @@ def test_a_typed_key_restores_into_an_eval_shape_target(tmp_path):
     assert jax.random.uniform(restored["key"]) == jax.random.uniform(jax.random.key(3))
 
 
+@pytest.mark.compat
 def test_a_bare_array_and_a_changing_structure(tmp_path):
     states = [
         jnp.arange(3),
@@ -148,6 +150,7 @@ def test_a_bare_array_and_a_changing_structure(tmp_path):
             s.assert_same(manager.restore(state).state, state)
 
 
+@pytest.mark.compat
 def test_an_array_that_is_not_row_major(tmp_path):
     from jax.experimental.layout import Format, Layout
 
@@ -230,6 +233,7 @@ def everyday_round_trip(root):
         assert restored.state["code"] == target["code"] and not restored.kept
 
 
+@pytest.mark.compat
 def test_functions_references_enums_and_what_else_trainers_keep(tmp_path):
     everyday_round_trip(tmp_path)
     testing.run(everyday_round_trip, tmp_path / "two")

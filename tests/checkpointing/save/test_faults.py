@@ -185,7 +185,6 @@ def test_a_commit_stands_if_a_process_goes_missing_just_after_the_vote(tmp_path)
     s.recover(tmp_path, 2)
 
 
-@pytest.mark.compat
 def test_exiting_without_close_never_hangs(tmp_path):
     script = write_script(
         tmp_path,

@@ -79,7 +79,6 @@ def test_an_exit_after_jax_has_been_shut_down_makes_the_newest_step_persistent(t
     assert (statuses, stored(tmp_path)) == ([0, 0], [2]), outputs
 
 
-@pytest.mark.compat
 def test_a_trainer_that_multiprocessing_has_forked_makes_the_newest_step_persistent(tmp_path):
     """Such a child runs no exit handlers."""
     source = """
@@ -94,7 +93,6 @@ def test_a_trainer_that_multiprocessing_has_forked_makes_the_newest_step_persist
     assert (statuses, stored(tmp_path)) == ([0], [3]), outputs
 
 
-@pytest.mark.compat
 def test_a_crash_without_with_waits_for_no_upload(tmp_path):
     source = """
         manager = s.manager(root)
@@ -106,7 +104,6 @@ def test_a_crash_without_with_waits_for_no_upload(tmp_path):
     s.recover(tmp_path, 2)
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize(
     ("processes", "signalled", "guard"),
     [(1, [0], "with"), (1, [0], None), (2, [0, 1], None), (2, [0], "finally"), (3, [1], "with")],
@@ -191,7 +188,6 @@ def test_a_sigterm_gets_the_newest_step_to_the_store_while_the_trainer_is_away(
     assert all("stored in time: [3]" in output for output in outputs), outputs
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize(
     ("processes", "ending"),
     [(2, "exit"), (1, "dropped"), (1, "worker"), (1, "bad numbers"), (1, "taken over")],
