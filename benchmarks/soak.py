@@ -189,7 +189,7 @@ class Soak:
                 end = max(end, time.time() + self.throw(kinds[1], self.victim(), mending))
             time.sleep(max(0, end - time.time()))
         # A death wipes a transient fault out, perhaps before anyone has seen it.
-        is_wiped = kind in ("NaN", "corrupt replica") and kinds[-1] in ("kill", "drain")
+        is_wiped = kind in ("NaN", "corrupt replica") and bool(kinds[1:])
         for alert in filter(None, (KINDS[name][1] for name in kinds[is_wiped:])):
             until(lambda alert=alert: self.check_running() or self.alerts(alert, start), PATIENCE)
         after = self.await_steps(time.time())

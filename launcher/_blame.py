@@ -3,6 +3,7 @@
 Pure functions.
 """
 
+import re
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -14,6 +15,17 @@ STRIKES = 3  # Failures within a day for which a host is set aside.
 _DAY = 86400.0
 _SHORT = 300.0  # Seconds. A script that reports no steps has failed "at the start" within these.
 _LONGEST_PAUSE = 60.0
+
+
+def culprit(text: str, reporter: int | None) -> int | None:
+    """Every process raises a `CheckpointError`, so the first to report one is there by chance.
+
+    Its text names those that had the trouble. Process 0 has the store's, which is no host's fault.
+    """
+    if not (found := re.search(r"(?:raised|after) CheckpointError: (.*)", text, re.DOTALL)):
+        return reporter
+    named = set(map(int, re.findall(r"process (\d+): ", found[1])))
+    return named.pop() or None if len(named) == 1 else None
 
 
 def pause(streak: Streak | None, patience: float) -> float:

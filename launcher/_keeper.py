@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from muster.launcher import _blame
 from muster.launcher._local_job import Assignment, FailedProcess, LocalJob, Timeouts
 from muster.launcher._output import Console
 from muster.launcher._records import Cause, Gauges, Marks, Outcome
@@ -373,7 +374,8 @@ def _gauges(pages: Sequence[ProgressPage]) -> Gauges:
 
 
 def _cause(failure: FailedProcess, place: Assignment) -> Cause:
-    seat = None if failure.culprit is None else failure.culprit // place.each
+    culprit = _blame.culprit(str(failure), failure.culprit)
+    seat = None if culprit is None else culprit // place.each
     facts = str(failure), failure.began, failure.noticed, failure.exit_code, seat
     if failure.hang:
         return Cause("hang", *facts)

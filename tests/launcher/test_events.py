@@ -3,6 +3,9 @@
 import asyncio
 import random
 
+import pytest
+
+from muster.launcher import _blame
 from tests.launcher.simulation import said, scenario
 
 
@@ -116,3 +119,20 @@ async def test_a_job_that_has_diverged_is_not_restarted(world):
     world["b"].fail("raised", 1, diverged=True)
     assert await world.ending() == {"a": 1, "b": 1} and "restarted" not in kinds(world)
     assert "no restart can help" in world.delivered[-1]["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "culprit"),
+    [
+        ("process 2 (c) raised ValueError: process 1: my own words", 2),
+        ("process 2 (c) raised CheckpointError: Cannot start: process 0: /store: no answer", None),
+        ("process 2 (c) raised CheckpointError: Cannot save step 4: process 3: No space left", 3),
+        (
+            "process 2 exited with status 1, after CheckpointError: process 1: a\n process 3: b",
+            None,
+        ),
+        ("process 2 (c) raised CheckpointError: Cannot list the checkpoints: no answer", None),
+    ],
+)
+def test_an_error_that_all_raise_is_not_the_fault_of_the_first_to_report_it(text, culprit):
+    assert _blame.culprit(text, 2) == culprit
