@@ -28,7 +28,7 @@ from muster.launcher._internal import read_status
 from tests.helpers import MUSTER, command, until
 from tests.launcher import rig as rigs
 
-HOSTS, HANG_TIMEOUT, PATIENCE = 4, 5, 150
+HOSTS, HANG_TIMEOUT, PATIENCE = 4, 5, 90
 # How often each kind is drawn, and the alert that it must raise.
 KINDS = {
     "kill": (11, "restarted"),
@@ -180,6 +180,7 @@ class Soak:
         """Throws a fault, and perhaps a second, and waits until the job is past them."""
         start, before = time.time(), self.rig.of("step")[-1]
         kinds = [kind, *([self.dice.choice(SECONDS[kind])] if overlaps and kind in SECONDS else [])]
+        print(len(self.faults) + 1, *kinds, end=" ", file=sys.stderr, flush=True)
         with contextlib.ExitStack() as mending:
             end = start + self.throw(kind, self.victim(), mending)
             if kinds[1:]:
@@ -195,7 +196,7 @@ class Soak:
         after = self.await_steps(time.time())
         span = {"seconds": after["time"] - before["time"], "steps": after["step"] - before["step"]}
         self.faults.append({"kinds": kinds, "time": start, "step": before["step"], **span})
-        print(len(self.faults), *kinds, f"{span['seconds']:.1f} s", after["step"], file=sys.stderr)
+        print(f"{span['seconds']:.1f} s", after["step"], file=sys.stderr)
 
     def suffer_at_an_upload(self):
         """An outage of the store matters most when a step is due."""

@@ -52,11 +52,13 @@ def unpacked(flat):
     return {name: part.reshape(shape) for (name, shape), part in parts}
 
 
-def train_step(state, tokens, weights, examples):
+def train_step(everywhere, state, tokens, weights, examples):
     """Adam. The weights are replicated, and the moments are sharded, so only one host has each."""
     loss, grads = jax.value_and_grad(lambda w: loss_of(unpacked(w), tokens, weights))(state["w"])
     mean, square = 0.9 * state["mean"] + 0.1 * grads, 0.99 * state["square"] + 0.01 * grads**2
-    w = state["w"] - 1e-3 * mean / (jnp.sqrt(square) + 1e-8)
+    # Each replica updates its own weights, so one that has gone wrong stays wrong.
+    update = jax.lax.with_sharding_constraint(mean / (jnp.sqrt(square) + 1e-8), everywhere)
+    w = state["w"] - 1e-3 * update
     return {"w": w, "mean": mean, "square": square, "seen": state["seen"].at[examples].add(1)}, loss
 
 
@@ -135,7 +137,9 @@ def main(root, mode="soaked"):
     root, mesh = pathlib.Path(root), Mesh(np.array(jax.devices()), "x")
     state, steps = first_state(mesh), int((root / "steps").read_text())
     shardings = jax.tree.map(lambda x: x.sharding, state), NamedSharding(mesh, PartitionSpec())
-    step_fn = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
+    step_fn = jax.jit(
+        functools.partial(train_step, shardings[1]), donate_argnums=0, out_shardings=shardings
+    )
     run = train_cleanly if mode == "clean" else train
     state, skipped = run(root, mesh, state, step_fn, steps)
     if state:
