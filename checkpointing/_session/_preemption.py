@@ -1,10 +1,13 @@
 """Turns a SIGTERM to any process into one step that all agree on."""
 
 import contextlib
+import time
 
 from jax.experimental import multihost_utils
 
 from muster.runtime import _internal as _runtime
+
+_TO_AGREE = 0.5  # Seconds from a notice until JAX has taken this process's number.
 
 
 class _Poller:
@@ -19,9 +22,15 @@ class _Poller:
         if step != self._step:
             # Start at the step's own number, so that a script which also asks JAX passes the same
             # numbers.
-            self._tick = step if self._step is None else self._tick + 1
-            self._step = step
+            is_first, self._step = self._step is None, step
+            self._tick = step if is_first else self._tick + 1
             self.notices += multihost_utils.reached_preemption_sync_point(self._tick)
+            if is_first and step > 1 and _is_noticed():
+                # If no process had asked before the signal, JAX has agreed on the number 1, which a
+                # resumed job never comes to. If it is only now agreeing, it must not see that 1.
+                time.sleep(_TO_AGREE)
+                self.notices += multihost_utils.reached_preemption_sync_point(1)
+                multihost_utils.reached_preemption_sync_point(step)
 
 
 _poller = _Poller()

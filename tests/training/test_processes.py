@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import grain
 import jax
@@ -125,3 +126,21 @@ def test_any_other_iterator_goes_on_with_as_many_processes_and_refuses_others(tm
     with pytest.raises(ValueError, match=r"iterators of 2 processes.*Run on 2 again"):
         count(tmp_path, 5)
     assert testing.run(count, tmp_path, 5, processes=2) == [[3, 4]] * 2
+
+
+def preempted_while_it_starts(root):
+    with job.manager(root) as manager:
+        loop = training.Loop(manager, job.first_state(), int, steps=30)
+        if jax.process_index() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(2)  # As in a compile. JAX agrees on a step meanwhile.
+        for _, batch in loop:
+            job.spoil(None, loop, batch, None)
+    return loop.finished, stored_steps(root)[-1]
+
+
+def test_a_sigterm_before_the_first_step_of_a_resumed_job_stops_it(tmp_path):
+    testing.run(train, tmp_path, 5, processes=2)
+    with testing.reuse_processes():  # New ones, which have not yet asked JAX about any step.
+        first, second = testing.run(preempted_while_it_starts, tmp_path, processes=2)
+    assert first == second and not first[0]
