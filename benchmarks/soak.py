@@ -221,6 +221,9 @@ class Soak:
                     self.suffer_at_an_upload()
         if self.size < HOSTS:
             self.suffer("grow", False)
+        if count and not uploads and self.resizes:  # Such a job has no clean run to wait for.
+            until(lambda: self.check_running() or self.highest() > 980, 5 * PATIENCE)
+            self.suffer_at_an_upload()
 
     def tidy(self):
         """Takes the hosts away that the job has set aside, and measures the witness."""
