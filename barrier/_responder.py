@@ -22,7 +22,7 @@ from muster.barrier._naming import Scope
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import describe_error, printable
 
-_PLUMBING = ("/threading.py", "<frozen runpy>", "/launcher/_bootstrap.py")
+_PLUMBING = ("/threading.py", "<frozen runpy>", "/_processes/_bootstrap.py")
 _MANY = 32  # From here on, one large request is cheaper than one for each process.
 _LANES = 16  # Requests to the coordinator at once.
 _PATIENCE = 2.0  # Seconds after which a process counts as not answering.

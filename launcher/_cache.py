@@ -30,7 +30,7 @@ _TO_FETCH = 30.0
 _TO_LIST, _TO_DOWNLOAD = 2.0, 60.0  # What an attempt waits for.
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     time: int
     id: str
     size: int
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
         return [f"cache/{self.time:012}-{self.id}-{self.size}-{part}" for part in parts]
 
 
-def surplus(entries: Iterable[Entry]) -> list[Entry]:
+def surplus(entries: Iterable[CacheEntry]) -> list[CacheEntry]:
     """Of too many entries the smallest go, since they compile fastest. Of too large, the oldest."""
     ranked = sorted(entries, key=lambda entry: (entry.size, entry.time), reverse=True)
     dropped, room = ranked[MOST_ENTRIES:], MOST_BYTES
@@ -67,7 +67,7 @@ class CompilationCache:
         self._cipher = Cipher(secret, b"compilation cache")
         self._whole: set[str] = set()  # The local files that need no more looking at.
         self._seen: dict[str, int] = {}  # The sizes of the others, at the last look.
-        self._useless: set[Entry] = set()  # Damaged, or made with another secret.
+        self._useless: set[CacheEntry] = set()  # Damaged, or made with another secret.
         self._lock, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
         self._has_failed = False
 
@@ -141,9 +141,9 @@ class CompilationCache:
         self._whole |= found.keys()
         await asyncio.to_thread(self._trim)
 
-    async def _store(self, shared: RendezvousFiles, name: str, data: bytes) -> Entry:
+    async def _store(self, shared: RendezvousFiles, name: str, data: bytes) -> CacheEntry:
         data = os.fsencode(name) + b"\0" + data
-        entry = Entry(int(time.time()), self._id(name), len(data))
+        entry = CacheEntry(int(time.time()), self._id(name), len(data))
         for part, path in enumerate(entry.paths):
             plain = data[part * _PART : (part + 1) * _PART]
             await shared.write(path, await asyncio.to_thread(self._cipher.encrypt, plain, path))
@@ -151,14 +151,16 @@ class CompilationCache:
 
     def _trim(self) -> None:
         found = {path.name: path.stat() for path in self._folder.glob("*-cache")}
-        for entry in surplus(Entry(s.st_mtime_ns, name, s.st_size) for name, s in found.items()):
+        for entry in surplus(
+            CacheEntry(s.st_mtime_ns, name, s.st_size) for name, s in found.items()
+        ):
             (self._folder / entry.id).unlink(missing_ok=True)
             self._whole.discard(entry.id)
 
-    async def _list(self, shared: RendezvousFiles) -> dict[Entry, bool]:
+    async def _list(self, shared: RendezvousFiles) -> dict[CacheEntry, bool]:
         """Each entry, and whether all its parts are there."""
         matches = filter(None, map(_NAME.fullmatch, await shared.names("cache")))
-        counts = collections.Counter(Entry(int(m[1]), m[2], int(m[3])) for m in matches)
+        counts = collections.Counter(CacheEntry(int(m[1]), m[2], int(m[3])) for m in matches)
         return {e: count == len(e.paths) for e, count in counts.items() if e.size <= MOST_BYTES}
 
     async def _fetch(self, listed: asyncio.Event) -> None:
@@ -177,7 +179,7 @@ class CompilationCache:
             if wanted:
                 await asyncio.to_thread(self._trim)
 
-    async def _download(self, shared: RendezvousFiles, entry: Entry) -> None:
+    async def _download(self, shared: RendezvousFiles, entry: CacheEntry) -> None:
         parts = []
         for path in entry.paths:
             sealed = await shared.read(path) or b""

@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Awaitable, Callable
 
-from muster.launcher import _family
+from muster.launcher._processes import _family
 from muster.launcher._records import CheckState
 
 _AGAIN = 30.0  # Seconds between the checks of a host that stands aside.

@@ -15,7 +15,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from muster.launcher import _family
 from muster.launcher._agreement import (
     ENDING,
     Herald,
@@ -36,7 +35,8 @@ from muster.launcher._agreement import (
 )
 from muster.launcher._cache import CompilationCache
 from muster.launcher._check import Check, Probe
-from muster.launcher._keeper import ProcessKeeper, Program
+from muster.launcher._processes import _family
+from muster.launcher._processes._keeper import ProcessKeeper, Program
 from muster.launcher._records import Settings
 from muster.launcher._status import JobStatus, StatusReader, status_of
 from muster.runtime._internal import SECRET, Clock, cache_variables

@@ -2,8 +2,6 @@
 
 from muster.runtime._buckets import BucketLayout, layout_of, s3_settings
 from muster.runtime._checks import check_integer, check_seconds
-from muster.runtime._compilation import cache_variables
-from muster.runtime._devices import slice_of
 from muster.runtime._events import announce
 from muster.runtime._identity import SECRET, enrol, identity_from, secret
 from muster.runtime._ids import look_up_ids, process_index, publish_id
@@ -69,6 +67,8 @@ from muster.runtime._placement import is_key
 from muster.runtime._rendezvous import LOOPBACK, route_to
 from muster.runtime._rendezvous import join as join_address
 from muster.runtime._rendezvous import reserve as reserve_port
+from muster.runtime._start._compilation import cache_variables
+from muster.runtime._start._devices import slice_of
 from muster.runtime._stores import (
     KeyValueStore,
     StoreRequest,

@@ -17,15 +17,15 @@ from muster.runtime import _internal as _runtime
 from muster.runtime._internal import check_integer, progress_page
 from muster.training import _audit, _feeds, _ladder, _states
 from muster.training._ladder import Decision, Diverged, Journal, Trouble
-from muster.training._poison import Marks
-from muster.training._reports import Finding, Reports
+from muster.training._poison import DeathMarks
+from muster.training._reports import BadValue, Reports
 
 _KEY = "muster.training"
 
 _Turns = Generator[tuple[int, Any], None, None]
 
 
-class _Record(msgspec.Struct):
+class _LoopMetadata(msgspec.Struct):
     """A checkpoint's `custom_metadata`, under `_KEY`."""
 
     journal: str
@@ -133,7 +133,7 @@ class Loop:
         supervisor, progress_page.diverged = self._supervisor, False
         journals = [msgspec.json.decode(j, type=Journal) for j in supervisor.read_journals()]
         self._adopt(max(journals, key=lambda journal: journal.serial, default=Journal()))
-        self._marks = marks = Marks(supervisor, self._journal.judged)
+        self._marks = marks = DeathMarks(supervisor, self._journal.judged)
         supervisor.on_clean_end(marks.clear)
         if restored := supervisor.restore(self.state):
             self.state = restored.state
@@ -153,11 +153,11 @@ class Loop:
         self._journal, self._encoded = journal, msgspec.json.encode(journal).decode()
         progress_page.skipped = len(journal.skipped)
 
-    def _record_in(self, restored: Restored) -> _Record:
+    def _record_in(self, restored: Restored) -> _LoopMetadata:
         """A script that called the manager itself has left none."""
         metadata = restored.custom_metadata
         found = metadata.get(_KEY) if isinstance(metadata, dict) else None
-        return msgspec.convert(found, _Record) if found else _Record(self._encoded)
+        return msgspec.convert(found, _LoopMetadata) if found else _LoopMetadata(self._encoded)
 
     def _journal_in(self, restored: Restored) -> Journal:
         return msgspec.json.decode(self._record_in(restored).journal, type=Journal)
@@ -256,7 +256,7 @@ class Loop:
             metrics, is_thorough = self._reports.of(step) or None, is_careful or is_fallback
             review = functools.partial(self._reports.review, step, self._reports.take(), flaw)
             position = self._feed.position()
-            record = _Record(self._encoded, self._reports.window, self._feed.stride)
+            record = _LoopMetadata(self._encoded, self._reports.window, self._feed.stride)
             extras = position, {_KEY: msgspec.to_builtins(record)}, metrics
             self._save(step, extras, Supervision(review, is_fallback, is_thorough), is_careful)
         if step == self._accused[0]:
@@ -287,7 +287,7 @@ class Loop:
         if reports.reviewed > self._saved:  # A synchronous save has failed, after a good one.
             self._note_good(self._saved)
         own = (supervisor.index, reports.finding) if reports.finding else None
-        votes = [cast for _, cast in supervisor.vote("findings", own, tuple[int, Finding])]
+        votes = [cast for _, cast in supervisor.vote("findings", own, tuple[int, BadValue])]
         if votes:
             step, cause = min(finding for _, finding in votes)
             trouble = Trouble(step, step, cause)

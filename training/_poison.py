@@ -24,7 +24,7 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
     is_loading: bool = False
 
 
-class Marks:
+class DeathMarks:
     def __init__(self, supervisor: Supervisor, judged: int) -> None:
         """Collective. It reads those of the last attempt. `judged` is the journal's."""
         self._files, own = supervisor.files, []

@@ -16,7 +16,7 @@ _WINDOW, _FEWEST = 128, 32  # Losses that a new one is compared with.
 _FLATTEST = 1e-3  # The least deviation, as a share of the mean, or rounding could pass for a spike.
 
 
-class Finding(NamedTuple):
+class BadValue(NamedTuple):
     step: int
     cause: str
 
@@ -38,7 +38,7 @@ class Reports:
         # Good steps and their losses, back to before any step that the loop may return to.
         self._losses = collections.deque[tuple[int, float]](maxlen=_WINDOW + 4 * FALLBACK_STEPS)
         self.window = ""  # The last of them, for a checkpoint.
-        self.finding: Finding | None = None
+        self.finding: BadValue | None = None
         self.reviewed = -1  # The step of the last save that has got this far.
 
     @jax.transfer_guard("allow")
@@ -72,7 +72,7 @@ class Reports:
 
     def _veto(self, step: int, cause: str | None) -> None:
         if cause:
-            self.finding = Finding(step, cause)
+            self.finding = BadValue(step, cause)
             raise BadNumbers(f"at step {step}, {cause}")
 
     def rewind(self, step: int, window: str) -> None:

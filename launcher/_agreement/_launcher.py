@@ -17,8 +17,8 @@ from muster.launcher._agreement._poller import LogPoller, wait
 from muster.launcher._agreement._term import LogTerm
 from muster.launcher._check import Check
 from muster.launcher._events import StallWatch
-from muster.launcher._keeper import Keeper
-from muster.launcher._local_job import Assignment
+from muster.launcher._processes._keeper import Keeper
+from muster.launcher._processes._local_job import Assignment
 from muster.launcher._records import (
     Beat,
     Cause,

@@ -20,7 +20,8 @@ from muster.checkpointing._peers import _slot_access, _transport, _tree
 from muster.checkpointing._pytree import _pinned, _snapshot, _targets
 from muster.checkpointing._reading import _gathering, _reader
 from muster.checkpointing._save import _scrub, _upload
-from muster.runtime import _compilation, _devices, _internal, _jax
+from muster.runtime import _internal, _jax
+from muster.runtime._start import _compilation, _devices
 from muster.testing import _processes
 
 FORMAT, PHASES, encode_record = _base.FORMAT, _base.PHASES, _base.encode_record

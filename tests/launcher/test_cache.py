@@ -9,7 +9,7 @@ from jax._src.compilation_cache import compress_executable
 
 from muster.launcher import _cache
 from muster.launcher._agreement import MemoryFiles, RendezvousError
-from muster.launcher._cache import CompilationCache, Entry, surplus
+from muster.launcher._cache import CacheEntry, CompilationCache, surplus
 
 PROGRAM = compress_executable(os.urandom(3000))
 
@@ -67,7 +67,7 @@ def test_the_cache_stays_within_its_bounds_and_keeps_the_newest_large_program(mo
     monkeypatch.setattr(_cache, "MOST_BYTES", 1000)
     rng = random.Random(0)
     for _ in range(300):
-        entries = [Entry(n, str(n), rng.randrange(1, 400)) for n in range(rng.randrange(20))]
-        entries.append(newest := Entry(99, "newest", 400))
+        entries = [CacheEntry(n, str(n), rng.randrange(1, 400)) for n in range(rng.randrange(20))]
+        entries.append(newest := CacheEntry(99, "newest", 400))
         kept = set(entries) - set(surplus(entries))
         assert newest in kept and len(kept) <= 8 and sum(entry.size for entry in kept) <= 1000

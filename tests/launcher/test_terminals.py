@@ -11,7 +11,8 @@ import subprocess
 import psutil
 import pytest
 
-from muster.launcher import _output, _tpus
+from muster.launcher import _tpus
+from muster.launcher._processes import _output
 from tests.helpers import MUSTER, command, gone, need, running, until, write_script
 
 RESTARTS = """

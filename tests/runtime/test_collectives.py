@@ -50,7 +50,7 @@ def test_a_process_may_work_on_after_the_others_but_not_wait_for_them(tmp_path, 
         import time, jax
         from jax.experimental import multihost_utils
         from muster import runtime
-        from muster.runtime import _initialize
+        from muster.runtime._start import _initialize
 
         def wait():
             multihost_utils.process_allgather(1)

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from muster import runtime
-from muster.runtime import _compilation, _jax, _launchers, _rendezvous
+from muster.runtime import _jax, _rendezvous
+from muster.runtime._start import _compilation, _launchers
 from tests.helpers import free_port, logs
 
 PATIENT = {"shutdown_timeout_seconds": 30 * 86400}

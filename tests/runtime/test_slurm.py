@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from muster.runtime import _launchers
+from muster.runtime._start import _launchers
 from tests import hosts
 from tests.helpers import ROOT, command, need, until, write_script
 from tests.runtime.launching import JOB, OPEN_MPI, ranks_that_met, two_jobs_at_once

@@ -9,11 +9,8 @@ import jax
 from absl import logging
 
 from muster.runtime import (
-    _collectives,
-    _compilation,
     _identity,
     _jax,
-    _launchers,
     _link,
     _monitored,
     _rendezvous,
@@ -21,6 +18,7 @@ from muster.runtime import (
 )
 from muster.runtime._checks import check_integer
 from muster.runtime._link import Point
+from muster.runtime._start import _collectives, _compilation, _launchers
 
 _LOOPBACKS = (_rendezvous.LOOPBACK, "localhost")
 _LEFT_BEHIND, _A_MONTH = 300, 30 * 86400  # Seconds.

@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from muster.launcher import _blame
-from muster.launcher._local_job import Assignment, FailedProcess, LocalJob, Timeouts
-from muster.launcher._output import Console
+from muster.launcher._processes._local_job import Assignment, FailedProcess, LocalJob, Timeouts
+from muster.launcher._processes._output import Console
 from muster.launcher._records import Cause, Gauges, Marks, Outcome
 from muster.runtime._internal import (
     LOOPBACK,

@@ -6,8 +6,9 @@ import ipaddress
 import os
 import socket
 
-from muster.runtime import _jax, _launchers, _rendezvous
+from muster.runtime import _jax, _rendezvous
 from muster.runtime._jax import Coordinator
+from muster.runtime._start import _launchers
 
 _KEY = "muster/coordinator-address"
 _PATIENCE = 60.0

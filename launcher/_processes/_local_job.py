@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple, Self
 
-from muster.launcher import _bootstrap, _family, _pipes
-from muster.launcher._output import Console
+from muster.launcher._processes import _bootstrap, _family, _pipes
+from muster.launcher._processes._output import Console
 from muster.runtime import _internal as _runtime
 from muster.runtime._internal import HANG_STATUS, LOOPBACK, Notice, Point, ProgressPage, printable
 

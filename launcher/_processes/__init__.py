@@ -1,0 +1,1 @@
+"""This host's processes: how they start and stop, their output, and what they leave behind."""
