@@ -232,7 +232,8 @@ class Soak:
                 self.rig.vanish(host)
         launcher, *children = self.rig.family(self.witness)
         sizes = []
-        for path in (self.root / self.witness).rglob("*"):
+        # A host's share depends on its seat, so the disk is that of all the hosts.
+        for path in (path for host in self.alive() for path in (self.root / host).rglob("*")):
             with contextlib.suppress(FileNotFoundError):
                 sizes.append(512 * path.lstat().st_blocks)
         self.usage.append(
@@ -272,7 +273,7 @@ def check(soak, steps):
     once = [
         batch < steps + len(bad) and batch not in bad for batch in range(soak_trainer.MOST_BATCHES)
     ]
-    assert (found["seen"] == np.repeat(once, soak_trainer.ROWS)).all()
+    assert (found["seen"] == np.tile(once, soak_trainer.ROWS)).all()
     if not soak.resizes:
         clean = [*MUSTER, "run", f"-n{HOSTS}", soak_trainer.__file__, root, "clean"]
         assert command(*clean, timeout=1800, **XLA).returncode == 0

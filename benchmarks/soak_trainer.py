@@ -59,7 +59,9 @@ def train_step(everywhere, state, tokens, weights, examples):
     # Each replica updates its own weights, so one that has gone wrong stays wrong.
     update = jax.lax.with_sharding_constraint(mean / (jnp.sqrt(square) + 1e-8), everywhere)
     w = state["w"] - 1e-3 * update
-    return {"w": w, "mean": mean, "square": square, "seen": state["seen"].at[examples].add(1)}, loss
+    # Spread over all the shards, or most would pass for frozen and take no room.
+    seen = state["seen"].at[examples % ROWS * MOST_BATCHES + examples // ROWS].add(1)
+    return {"w": w, "mean": mean, "square": square, "seen": seen}, loss
 
 
 def place(mesh, values, *axes):
