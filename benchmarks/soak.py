@@ -228,7 +228,7 @@ class Soak:
     def tidy(self):
         """Takes the hosts away that the job has set aside, and measures the witness."""
         for host in set(read_status(str(self.job)).set_aside) & set(self.alive()):
-            if host not in {seat["host"] for seat in self.seats().values()}:
+            if host not in {self.witness, *(seat["host"] for seat in self.seats().values())}:
                 self.rig.vanish(host)
         launcher, *children = self.rig.family(self.witness)
         sizes = []

@@ -4,6 +4,7 @@ Pure functions.
 """
 
 import re
+import zlib
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -26,6 +27,11 @@ def culprit(text: str, reporter: int | None) -> int | None:
         return reporter
     named = set(map(int, re.findall(r"process (\d+): ", found[1])))
     return named.pop() or None if len(named) == 1 else None
+
+
+def digest(error: str) -> int:
+    """Without its numbers, since each host may read a file of its own. 0 for no error."""
+    return zlib.crc32(re.sub(r"\d+", "", error).encode(errors="replace"))
 
 
 def pause(streak: Streak | None, patience: float) -> float:

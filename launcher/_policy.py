@@ -104,6 +104,10 @@ def _first_cause(details: Details, gathered: Gathered) -> Cause:
     unknown = Cause("failed", "a launcher lost touch with the job", gathered.now, gathered.now)
     cause = min(causes, key=lambda cause: kinds.index(cause.kind), default=unknown)
     host = details.members[cause.seat].name if cause.seat is not None else None
+    errors = {member: report.outcome.error for member, report in gathered.reports.items()}
+    own = errors.get(details.members[cause.seat]) if cause.seat is not None else 0
+    if own and list(errors.values()).count(own) > 1:  # Such as an outage of the data.
+        host = None
     text = cause.text
     if host and cause.kind in ("killed", "exited", "failed"):
         text = f"{text}, on {describe_hosts([host])}"

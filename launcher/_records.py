@@ -241,6 +241,7 @@ class Outcome(_Record, frozen=True):
     holds: bool = False  # This host's RAM may have a step that the store lacks.
     evacuated: bool = False  # Hosts that stay have all of that too.
     cause: Cause | None = None
+    error: int = 0  # A digest of what its own processes have raised, if they have.
     on_trial: bool = False  # A batch that has failed before was being tried again.
     diverged: bool = False
 

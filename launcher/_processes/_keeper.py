@@ -248,7 +248,7 @@ class ProcessKeeper:
             if (spare := self._spare) and spare.loses_a_process():
                 self._later(self._report_end_of, spare, place)
         if failure := job.wait():
-            self._set(cause=_cause(failure, place))
+            self._set(cause=_cause(failure, place), error=_blame.digest(failure.error))
         elif self.state == "running":
             self._set(done=True)
 

@@ -136,3 +136,13 @@ async def test_a_job_that_has_diverged_is_not_restarted(world):
 )
 def test_an_error_that_all_raise_is_not_the_fault_of_the_first_to_report_it(text, culprit):
     assert _blame.culprit(text, 2) == culprit
+
+
+@scenario("abc", least=2, most=2)
+async def test_an_outage_that_every_host_raises_sets_aside_none(world):
+    world.is_stuck = True
+    for _ in range(2):
+        for name in "ba":
+            world[name].fail("raised", 1, error=7)
+        await asyncio.sleep(5)
+    assert world.seats() == ["a", "b"] and not (await world.status()).set_aside
