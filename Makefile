@@ -28,7 +28,8 @@ quick: $(VENV)/.test
 # The long searches, of which `make test` runs a slice. They take hours.
 soak: $(VENV)/.test
 	MUSTER_TEST_SOAK=1 $(BIN)/pytest tests/checkpointing/save/test_faults.py \
-		tests/checkpointing/store/test_takeover.py -k 'every_phase or paused_before'
+		tests/checkpointing/store/test_takeover.py tests/runtime/test_collectives.py --timeout 3600 \
+		-k 'every_phase or paused_before or longer_than_jaxs'
 	MUSTER_TEST_SEEDS=25 $(BIN)/pytest --timeout 3600 tests/launcher/test_protocol.py \
 		tests/launcher/test_routine.py
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.soak

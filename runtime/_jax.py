@@ -1,11 +1,12 @@
 """The only file that touches private JAX, or names that differ between its releases."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -108,6 +109,21 @@ def _wrap(client: Any) -> Coordinator:
     return Coordinator(
         client, state.process_id, state.num_processes, state.coordinator_address or ""
     )
+
+
+@contextlib.contextmanager
+def client_shutdown_timeout(seconds: int | None) -> Iterator[None]:
+    """JAX gives `shutdown_timeout_seconds` only to the service, and a client aborts after 300 s.
+
+    There is no other way to set the client's, so this wraps its factory while it is being made.
+    """
+    make = jaxlib.get_distributed_runtime_client
+    if seconds:
+        jaxlib.get_distributed_runtime_client = functools.partial(make, shutdown_timeout=seconds)
+    try:
+        yield
+    finally:
+        jaxlib.get_distributed_runtime_client = make
 
 
 def is_connected() -> bool:

@@ -185,7 +185,8 @@ def _start(
             # that waits for them.
             jax_kwargs = jax_kwargs | {"shutdown_timeout_seconds": _A_MONTH}
             _monitored.progress_page.left_behind_after = _LEFT_BEHIND
-        jax.distributed.initialize(address, size, rank, **jax_kwargs)
+        with _jax.client_shutdown_timeout(jax_kwargs.get("shutdown_timeout_seconds")):
+            jax.distributed.initialize(address, size, rank, **jax_kwargs)
     if service := _jax.coordinator():
         _collectives.give_gloo_an_address(service)
     _compilation.decide_before_compiling()

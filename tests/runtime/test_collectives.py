@@ -1,5 +1,7 @@
 """What `initialize` does for hosts as they come: their names, their GPUs, and their ends."""
 
+import os
+
 import pytest
 
 from tests import hosts
@@ -63,3 +65,22 @@ def test_a_process_may_work_on_after_the_others_but_not_wait_for_them(tmp_path, 
         """
     statuses, outputs = run_to_the_end(write_script(tmp_path, source), 2)
     assert statuses[0] == status and ("no collective can end" in outputs[0]) == bool(status)
+
+
+@pytest.mark.compat
+def test_a_process_may_work_on_for_longer_than_jaxs_client_would_wait(tmp_path):
+    """`make soak` waits for the real 300 s. Otherwise the client's default is cut to 1 s."""
+    source = f"""
+        import functools, time, jax
+        from jax._src.lib import _jax
+        from muster import barrier, runtime
+
+        if not (is_real := {bool(os.environ.get("MUSTER_TEST_SOAK"))}):
+            make = functools.partial(_jax.get_distributed_runtime_client, shutdown_timeout=1)
+            _jax.get_distributed_runtime_client = make
+        runtime.initialize()
+        barrier.wait()
+        if jax.process_index() == 0:
+            time.sleep(310 if is_real else 4)
+        """
+    assert run_to_the_end(write_script(tmp_path, source), 2, timeout=400)[0] == [0, 0]
