@@ -113,8 +113,8 @@ START = """
 import os, sys, time
 import jax, numpy as np
 if sys.argv[1] == "bare":
-    address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
-    jax.distributed.initialize(address, 4, int(os.environ["RANK"]))
+    address = os.environ["MUSTER_COORDINATOR_ADDRESS"]
+    jax.distributed.initialize(address, 4, int(os.environ["MUSTER_PROCESS_ID"]))
 else:
     from muster import checkpointing, runtime
     runtime.initialize()

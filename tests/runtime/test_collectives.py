@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests import hosts
-from tests.helpers import MUSTER, run_to_the_end, running, write_script
+from tests.helpers import MUSTER, SOAK, run_to_the_end, running, write_script
 
 
 @pytest.mark.compat
@@ -75,12 +75,12 @@ def test_a_process_may_work_on_for_longer_than_jaxs_client_would_wait(tmp_path):
         from jax._src.lib import _jax
         from muster import barrier, runtime
 
-        if not (is_real := {bool(os.environ.get("MUSTER_TEST_SOAK"))}):
+        if not (is_real := {SOAK}):
             make = functools.partial(_jax.get_distributed_runtime_client, shutdown_timeout=1)
             _jax.get_distributed_runtime_client = make
         runtime.initialize()
         barrier.wait()
         if jax.process_index() == 0:
-            time.sleep(310 if is_real else 4)
+            time.sleep(315 if is_real else 8)  # The client adds 5 s.
         """
     assert run_to_the_end(write_script(tmp_path, source), 2, timeout=400)[0] == [0, 0]
