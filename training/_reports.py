@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from muster.checkpointing import BadNumbers
@@ -14,6 +15,8 @@ from muster.checkpointing._internal import FALLBACK_STEPS
 
 _WINDOW, _FEWEST = 128, 32  # Losses that a new one is compared with.
 _FLATTEST = 1e-3  # The least deviation, as a share of the mean, or rounding could pass for a spike.
+
+_copy = jax.jit(jnp.copy)  # Several times faster to call than an array's own `copy`.
 
 
 class BadValue(NamedTuple):
@@ -92,7 +95,7 @@ def _taken(name: str, value: Any) -> Any:
         is_array = False
     if is_array and value.shape == () and isinstance(value, jax.Array):
         # It may belong to another process's stage of a pipeline.
-        return value.addressable_data(0).copy() if value.addressable_shards else 0.0
+        return _copy(value.addressable_data(0)) if value.addressable_shards else 0.0
     if isinstance(value, numbers.Real) or (is_array and value.shape == ()):
         return float(value)
     found = f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__

@@ -20,7 +20,7 @@ from muster.checkpointing._local import _memory
 
 _TRIES = 8
 _BITE = 64 << 20  # Processes that share a limit allocate at once, so each looks again after this.
-_POPULATE_READ = 22  # For `madvise`, from Linux 5.14.
+_POPULATE_READ, _POPULATE_WRITE = 22, 23  # For `madvise`, from Linux 5.14.
 _libc = ctypes.CDLL(None)
 
 T = TypeVar("T")
@@ -197,7 +197,9 @@ class DataFile:
             missing = (spans - self.backed) & Spans([0], [len(self.memory)])
             self._holes -= missing
             bites = [(n, min(n + _BITE, end)) for at, end in missing for n in range(at, end, _BITE)]
-            unchecked = _BITE
+            # Pages that are mapped for writing spare a fault each, but a disk would write them out.
+            is_in_ram = bites and _memory.is_in_ram(os.fstat(held.number).st_dev)
+            unchecked, advice = _BITE, _POPULATE_WRITE if is_in_ram else _POPULATE_READ
             for start, stop in bites:
                 try:
                     if (unchecked := unchecked + stop - start) > _BITE:
@@ -206,7 +208,7 @@ class DataFile:
                 except OSError as error:
                     text = f"Cannot allocate {missing.size} bytes: {error.strerror}"
                     raise OSError(error.errno, text, str(self.path)) from None
-                self._advise(start - start % mmap.PAGESIZE, stop, _POPULATE_READ)
+                self._advise(start - start % mmap.PAGESIZE, stop, advice)
             self.backed |= missing
 
     def _mind_limits(self, held: _Descriptor, size: int) -> None:

@@ -1,6 +1,7 @@
 """What `training.Loop` keeps in a run's local folder. See docs/format.md."""
 
 import contextlib
+import ctypes
 import io
 import os
 import pathlib
@@ -10,6 +11,9 @@ from muster.checkpointing._base import Damage
 from muster.checkpointing._local import _files
 
 _MARK = 128  # Bytes. A mark is written in place, with one call.
+# Unlike `os.pwrite` it keeps the GIL, which the save that has just begun would take for a while.
+_pwrite = ctypes.PyDLL(None).pwrite
+_pwrite.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long
 
 
 class LoopFiles:
@@ -30,7 +34,7 @@ class LoopFiles:
             if not self._mark or self._mark.closed:
                 path = self._stem.with_suffix(".mark")
                 self._mark = io.FileIO(_files.open_private(path, os.O_WRONLY | os.O_CREAT), "w")
-            os.pwrite(self._mark.fileno(), mark.ljust(_MARK), 0)
+            _pwrite(self._mark.fileno(), mark.ljust(_MARK), _MARK, 0)
 
     def journals(self) -> list[str]:
         found = []
