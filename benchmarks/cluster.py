@@ -158,7 +158,7 @@ def compiles(args):
     events = {
         "the first start": lambda rig, seats: None,
         "a process is killed": lambda rig, seats: os.kill(seats[-1]["pid"], signal.SIGKILL),
-        "a standby takes over from process 0's host": drain(0),
+        "a standby takes over from process 0's host": lose(0),
     }
     with common.ram_directory() as root, rigs.Rig(root) as rig:
         script, seats = [write_script(root, SLOW_TO_COMPILE), args.layers], []
@@ -282,7 +282,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--minutes", type=int, default=30)
     parser.add_argument("--hosts", type=int, nargs="+", default=[1000, 10_000])
-    parser.add_argument("--layers", type=int, default=300)
+    parser.add_argument("--layers", type=int, default=1000)
     parts = (
         faults,
         notices,
