@@ -1,6 +1,5 @@
 """What `initialize` does for hosts as they come: their names, their GPUs, and their ends."""
 
-
 import pytest
 
 from tests import hosts
