@@ -248,11 +248,11 @@ class Soak:
 
     def finish(self):
         """The new code that `muster restart` brings in has an end."""
-        (self.root / "steps").write_text(str(steps := self.highest() + 40))
+        (self.root / "steps").write_text("0")
         restart = command(*MUSTER, "restart", self.job)
         assert restart.returncode == 0, restart.stderr
         assert set(self.rig.statuses(self.alive(), PATIENCE)) == {0}
-        return steps
+        return int((self.root / "steps-made").read_text())
 
 
 def check(soak, steps):

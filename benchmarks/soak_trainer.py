@@ -105,6 +105,9 @@ def fault_at(root, index, is_new):
 def train(root, mesh, state, step_fn, steps):
     local, slow = root / socket.gethostname() / "ram", root / f"slow-{jax.process_index()}"
     with checkpointing.CheckpointManager(local, root / "filer" / "store") as manager:
+        if not steps:  # The job is to end soon.
+            steps = manager.latest_step() + 6
+            (root / "steps-made").write_text(str(steps))
         loop = training.Loop(manager, state, functools.partial(batch_at, root, mesh), steps=steps)
         for step, (index, tokens, examples) in loop:
             fault = fault_at(root, index, not loop.repeating)
@@ -125,6 +128,7 @@ def train(root, mesh, state, step_fn, steps):
 
 def train_cleanly(root, mesh, state, step_fn, steps):
     """With no Muster, and without the bad batches."""
+    steps = steps or int((root / "steps-made").read_text())
     bad = {int(path.name.split("-")[0]) for path in (root / "faults").iterdir()}
     weights = place(mesh, np.ones(ROWS, np.float32), "x")
     for index in [index for index in range(steps + len(bad)) if index not in bad][:steps]:
