@@ -201,7 +201,9 @@ def _slurm(environ: Environment) -> Launch | None:
     meet: Callable[[], Meeting] = functools.partial(_rendezvous.on_this_machine, job, rank)
     if len(tasks) > 1:
         host = _first_host(_text(environ, "SLURM_STEP_NODELIST"))
-        meet = functools.partial(_rendezvous.fixed, host, _port(environ, job), rank)
+        # Jobs that share a node have ids that lie close together, so these never share a port.
+        number = 31 * _number(environ, "SLURM_JOB_ID") + _number(environ, "SLURM_STEP_ID")
+        meet = functools.partial(_rendezvous.fixed, host, _port(environ, number), rank)
     gpus = _number(environ, "SLURM_GPUS_ON_NODE") if "SLURM_GPUS_ON_NODE" in environ else None
     local_rank, binding = _number(environ, "SLURM_LOCALID"), _gpu_binding(environ)
     owns = bool(re.search(r"per_task|map_gpu|mask_gpu|single", binding))
@@ -237,9 +239,9 @@ def _first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def _port(environ: Environment, job: str) -> int:
+def _port(environ: Environment, job: str | int) -> int:
     """A port that every node can work out alone, above the range that Linux hands out."""
     for name in ("JAX_COORDINATOR_PORT", "MASTER_PORT"):
         if name in environ:
             return _number(environ, name, 1, 65535)
-    return 61000 + zlib.crc32(job.encode()) % 4536
+    return 61000 + (job if isinstance(job, int) else zlib.crc32(job.encode())) % 4536

@@ -30,6 +30,7 @@ def leaves(step, count=12):
 
 def live_bytes(kind="device"):
     arrays = [x for x in jax.live_arrays() if x.sharding.memory_kind == kind and x.nbytes >= LEAF]
+    arrays = [x for x in arrays if len(x.devices()) == 1]  # Other tests may have left sharded ones.
     return sum({x.unsafe_buffer_pointer(): x.nbytes for x in arrays}.values())
 
 
