@@ -215,6 +215,8 @@ class RamSteps:
         if may_stay:
             self.save(step, arrays_only, base_step, is_passing=True)
             return
+        if failure := self.settle():  # Only a committed step can be pinned.
+            raise failure
         before, pinned = self.steps, self.manager.pinned
         number = max(step, max(before, default=NO_STEP) + 1)  # The manager's steps only go up.
         self.manager.pin([*pinned, *list(before)[-1:]])

@@ -1,5 +1,7 @@
 """Neither bad numbers nor differing replicas reach Orbax, or push a good step out."""
 
+import time
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -93,7 +95,17 @@ def test_so_is_one_that_follows_a_step_in_ram_and_that_step_stays(tmp_path):
     assert stored(tmp_path) == {3: 3, 5: 5, 8: 8, 9: 9}
 
 
-def test_a_forced_save_of_an_earlier_step_is_checked_too(tmp_path):
+@pytest.fixture
+def slow_commits():
+    def delay(event, *_, **__):
+        time.sleep(0.5 * (event == "/muster/checkpointing/agree"))
+
+    jax.monitoring.register_event_duration_secs_listener(delay)
+    yield
+    jax.monitoring.unregister_event_duration_listener(delay)
+
+
+def test_a_forced_save_of_an_earlier_step_is_checked_too(tmp_path, slow_commits):
     with crashing(V0(tmp_path, max_to_keep=1)) as trainer:
         trainer.save(4, state=state(4)), trainer.save(5, state=state(5))
         assert trainer.save(2, state=state(2), force=True) and trainer.steps() == [4, 2, 5]
