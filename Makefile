@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PACKAGES := runtime barrier checkpointing training launcher testing cli
 SEARCH := JAX_PLATFORMS=cpu $(BIN)/python -m tests.checkpointing
 # The tests of pure and self-contained code, which start no job.
-QUICK := tests/barrier/test_texts.py $(addprefix tests/launcher/test_,protocol.py routine.py records.py) \
+QUICK := tests/barrier/test_texts.py $(addprefix tests/launcher/test_,protocol.py records.py) \
 	tests/launcher/test_events.py tests/training/test_ladder.py \
 	tests/runtime/test_hub.py tests/runtime/test_initialize.py tests/runtime/test_slices.py \
 	$(addprefix tests/checkpointing/,base history layout peers/test_scale.py peers/test_transport.py \
