@@ -17,7 +17,7 @@ def report(*words):
 
 
 def train(root, salt, replicas, steps=None, **settings):
-    from muster import runtime  # It starts threads, so not before the fork.
+    from muster import checkpointing, runtime  # They start threads, so not before the fork.
     from tests.checkpointing import scenario as s
     from tests.checkpointing import seams
 
@@ -41,7 +41,13 @@ def train(root, salt, replicas, steps=None, **settings):
     else:
         report("restored", 0, 0, 0, 0)
     for step in itertools.islice(itertools.count(last + 1), steps):
-        manager.save(step, salted(step, salt), process_state=s.position(step + salt))
+        try:
+            manager.save(step, salted(step, salt), process_state=s.position(step + salt))
+        except checkpointing.CheckpointError as error:
+            # A job that has been replaced can never upload a milestone, and must be told so.
+            if "Another job has started saving" not in str(error):
+                raise
+            return
         if step > last + 1:
             report("committed", salt, step - 1)
 
