@@ -85,8 +85,7 @@ def _blame_again(details: Details, streak: Streak, cause: Cause, now: float) -> 
     if suspect and suspect == cause.host:
         return replace(details, aside=tuple(dict.fromkeys([*details.aside, suspect])))
     if suspect and (cause.host or suspect not in seated):
-        own = [mark for mark in details.strikes if mark[0] == suspect]
-        strikes = tuple(mark for mark in details.strikes if mark not in own[-1:])
+        strikes = _without_last_strike(details, suspect)
         was_aside = suspect in details.aside and suspect not in seated
         aside = tuple(name for name in details.aside if name != suspect)
         streak = replace(streak, blameless=was_aside)
@@ -97,10 +96,14 @@ def _blame_again(details: Details, streak: Streak, cause: Cause, now: float) -> 
 def acquit(details: Details) -> Details:
     """The last failure was the doing of a batch, so its host is cleared of it."""
     host = details.streak.causes[-1].host if details.streak else None
+    count = sum(name == host for name, _ in details.strikes)
+    aside = tuple(name for name in details.aside if name != host or count > STRIKES)
+    return replace(details, strikes=_without_last_strike(details, host), aside=aside)
+
+
+def _without_last_strike(details: Details, host: str | None) -> tuple[tuple[str, float], ...]:
     own = [mark for mark in details.strikes if mark[0] == host]
-    strikes = tuple(mark for mark in details.strikes if mark not in own[-1:])
-    aside = tuple(name for name in details.aside if name != host or len(own) > STRIKES)
-    return replace(details, strikes=strikes, aside=aside)
+    return tuple(mark for mark in details.strikes if mark not in own[-1:])
 
 
 def strike(details: Details, hosts: Iterable[str | None], now: float) -> Details:

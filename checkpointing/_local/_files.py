@@ -202,7 +202,7 @@ class DataFile:
             unchecked, advice = _BITE, _POPULATE_WRITE if is_in_ram else _POPULATE_READ
             for start, stop in bites:
                 try:
-                    if (unchecked := unchecked + stop - start) > _BITE:
+                    if is_in_ram and (unchecked := unchecked + stop - start) > _BITE:
                         self._mind_limits(held, unchecked := stop - start)
                     os.posix_fallocate(held.number, start, stop - start)
                 except OSError as error:
@@ -215,7 +215,7 @@ class DataFile:
         """At a cgroup's limit an allocation does not fail. The kernel kills a process instead."""
         found = os.fstat(held.number)
         size = min(size, max(0, found.st_size - 512 * found.st_blocks))
-        for pool in _memory.cgroup_pools() if size and _memory.is_in_ram(found.st_dev) else ():
+        for pool in _memory.cgroup_pools() if size else ():
             if pool.left - size < min(pool.limit // 10, 4 * found.st_size):
                 raise OSError(errno.ENOSPC, f"{pool.name} would leave the trainer no room")
 

@@ -32,8 +32,8 @@ class Disk:
         has_persistent: bool,
     ) -> None:
         self.lease, self.topology, self._has_persistent = lease, topology, has_persistent
-        self._hosts = len({location.host for location in topology.locations})
-        self.fits = _layout.fits(options, self._hosts, has_persistent)
+        hosts = len({location.host for location in topology.locations})
+        self.fits = _layout.fits(options, hosts, has_persistent)
         self.fit = self.fits[0]  # That of the last save. All processes have agreed on it.
         self._is_chosen = bool(options.max_to_keep or options.copies or options.parity)
         # It takes the other directories on the same disk to hold as much as this one does.

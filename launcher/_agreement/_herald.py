@@ -23,6 +23,11 @@ _TRIM_EVERY = 100
 Hook = Callable[[bytes], Awaitable[tuple[str, list[str]]]]
 
 
+def _name(index: int, number: int = 0) -> str:
+    """Of an event in that entry's term. The entry's own has the number 0."""
+    return f"{index:09}-{number:020}"
+
+
 class Herald:
     """No call blocks or raises. If the store fails, an event is delivered without its word."""
 
@@ -33,34 +38,34 @@ class Herald:
         self._period = max(0.25, settings.most / 500)
         self._tasks: set[asyncio.Task[None]] = set()
         self._previous: asyncio.Task[None] | None = None
-        self._known: dict[str, None] = {}  # The names of the events of the latest entries.
+        self._known: set[str] = set()  # The names of the events of the latest entries.
         self._count = 0
 
     def publish(self, index: int, event: Event, once_a_term: bool = False) -> None:
         """With `once_a_term`, it is the same event if another leader publishes it too."""
         self._count += 1
-        name = f"{index:09}-{1 if once_a_term else time.time_ns() + self._count:020}"
+        name = _name(index, 1 if once_a_term else time.time_ns() + self._count)
         if name not in self._known:
             self._start(self._store(name, event))
             self._offer(name, event)
 
     def lead(self, entry: LogEntry, details: Details) -> None:
         """Sees to the entry's own event, and to any that a lost leader has left."""
-        self._known = {name: None for name in self._known if int(name[:9]) >= entry.index - 1}
+        self._known = {name for name in self._known if int(name[:9]) >= entry.index - 1}
         if self._hook:
             self._start(self._take_over(entry))
         if event := _events.event_of(entry, details):
-            self._offer(f"{entry.index:09}-{0:020}", event)
+            self._offer(_name(entry.index), event)
 
     async def finish(self, end: LogEntry | None) -> None:
         """Every launcher stays until the end is delivered, since its writer may be lost."""
-        if end and self._hook and f"{end.index:09}-{0:020}" not in self._known:
+        if end and self._hook and _name(end.index) not in self._known:
             await asyncio.sleep(self._period)
             details = Details()
             with contextlib.suppress(RendezvousError):
                 details = await self._log.details(end.index)
             if event := _events.event_of(end, details):
-                self._offer(f"{end.index:09}-{0:020}", event)
+                self._offer(_name(end.index), event)
         while self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -72,7 +77,7 @@ class Herald:
     def _offer(self, name: str, event: Event) -> None:
         if self._hook and name not in self._known:
             self._previous = self._start(self._deliver(self._hook, name, event, self._previous))
-        self._known[name] = None
+        self._known.add(name)
 
     async def _store(self, name: str, event: Event) -> None:
         with contextlib.suppress(RendezvousError):

@@ -202,7 +202,7 @@ def _slurm(environ: Environment) -> Launch | None:
     if len(tasks) > 1:
         host = _first_host(_text(environ, "SLURM_STEP_NODELIST"))
         # Jobs that share a node have ids that lie close together, so these never share a port.
-        number = 31 * _number(environ, "SLURM_JOB_ID") + _number(environ, "SLURM_STEP_ID")
+        number = 31 * _number(environ, "SLURM_JOB_ID") + step
         meet = functools.partial(_rendezvous.fixed, host, _port(environ, number), rank)
     gpus = _number(environ, "SLURM_GPUS_ON_NODE") if "SLURM_GPUS_ON_NODE" in environ else None
     local_rank, binding = _number(environ, "SLURM_LOCALID"), _gpu_binding(environ)
